@@ -1,0 +1,1 @@
+"""Applies flexfork's patch series to PyTorch. This package never imports torch."""

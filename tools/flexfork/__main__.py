@@ -1,0 +1,6 @@
+import sys
+
+from flexfork.cli import main
+
+
+sys.exit(main())

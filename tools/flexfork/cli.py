@@ -1,0 +1,124 @@
+"""The command line: parsing, and turning failures into one message."""
+
+import errno
+import os
+import signal
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from flexfork import commands
+from flexfork.errors import FlexforkError
+from flexfork.series import Series
+from flexfork.series_file import find_series
+
+
+_SHARED_OPTIONS: dict[str, dict[str, Any]] = {
+    "--base": {"metavar": "V", "help": "the torch release"},
+    "--from": {"dest": "wheel", "type": Path, "help": "a stock wheel to take the files from"},
+    "--only": {
+        "metavar": "PATCH",
+        "nargs": "+",
+        "action": "extend",
+        "help": "only these patches, and what they need",
+    },
+    "--workspace": {"metavar": "DIR", "type": Path, "help": "default: .workspace/V"},
+}
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="flexfork", description="Patches PyTorch's FlexAttention.")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(
+        name: str, function: Callable[[Series, Namespace], int], summary: str, *shared: str
+    ) -> ArgumentParser:
+        sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(function=function)
+        for option in shared:
+            sub.add_argument(option, **_SHARED_OPTIONS[option])
+        return sub
+
+    sub = command("wheel", commands.wheel_command, "build a patched wheel", "--base", "--only")
+    origin = sub.add_mutually_exclusive_group()
+    origin.add_argument("--from", **_SHARED_OPTIONS["--from"])
+    origin.add_argument("--installed", action="store_true", help="repack the installed torch")
+    sub.add_argument("-o", "--output", metavar="DIR", type=Path, default=Path("dist"))
+
+    sub = command("source", commands.source_command, "patch a copy of a PyTorch checkout", "--only")
+    sub.add_argument("checkout", type=Path)
+    sub.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)
+
+    sub = command("run", commands.run_command, "run a command on a patched view of torch")
+    sub.usage = "flexfork run [--only PATCH... | --edited] -- CMD..."
+    content = sub.add_mutually_exclusive_group()
+    content.add_argument("--only", **_SHARED_OPTIONS["--only"])
+    content.add_argument("--edited", action="store_true", help="use the workspace's files as they are")
+
+    sub = command("test", commands.test_command, "run the tests", "--only")
+    sub.usage = "flexfork test [--device {cpu,cuda}] [pytest arguments] [--only PATCH...]"
+    sub.add_argument("--device", choices=["cpu", "cuda"], help="only this device's tests")
+
+    sub = command("list", commands.list_command, "show the patches")
+    sub.add_argument("-v", "--verbose", action="store_true", help="also say why each exists")
+
+    summary = "make or update a git workspace with one commit a patch"
+    command("edit", commands.edit_command, summary, "--base", "--from", "--workspace")
+    summary = "write a workspace's commits back to the project"
+    command("refresh", commands.refresh_command, summary, "--base", "--workspace")
+    summary = "check that every file has its patch and survives edit and refresh"
+    command("check", commands.check_command, summary, "--base", "--from")
+
+    sub = command("prove", commands.prove_command, "show that tests fail without their patch")
+    sub.add_argument("patches", metavar="PATCH", nargs="*")
+    sub.add_argument("--quick", action="store_true", help="rerun only the test that failed")
+    return parser
+
+
+def _parse(argv: Sequence[str]) -> Namespace:
+    parser = _parser()
+    split = argv.index("--") if "--" in argv else len(argv)
+    args, unknown = parser.parse_known_args(argv[:split])
+    args.rest = [*unknown, *argv[split + 1 :]]
+    if args.command == "run" and (unknown or not args.rest):
+        parser.error("put the command after `--`: flexfork run -- python train.py")
+    if args.rest and args.command not in ("run", "test"):
+        parser.error(f"unrecognized arguments: {' '.join(args.rest)}")
+    return args
+
+
+def _describe(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"the disk is full ({error.strerror}). Free some space where the output goes, "
+            "or point TMPDIR at a larger disk."
+        )
+    return f"{error.filename}: {error.strerror}." if error.filename else str(error)
+
+
+def _exit_through_cleanup(number: int, _frame: FrameType | None) -> None:
+    sys.exit(128 + number)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(sys.argv[1:] if argv is None else argv)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _exit_through_cleanup)
+    try:
+        status: int = args.function(find_series(), args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("flexfork: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (FlexforkError, OSError) as error:
+        message = _describe(error) if isinstance(error, OSError) else error
+        print(f"flexfork: error: {message}", file=sys.stderr)
+        return 1

@@ -1,0 +1,148 @@
+"""What each command does, given its parsed arguments."""
+
+import shlex
+import textwrap
+from argparse import Namespace
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from flexfork import workspace
+from flexfork.check import ownership_faults, round_trip_faults
+from flexfork.errors import FlexforkError
+from flexfork.patching import patched_package
+from flexfork.prove import prove
+from flexfork.refresh import refresh
+from flexfork.series import Series
+from flexfork.source import patch_checkout
+from flexfork.suites import run_suites
+from flexfork.upstream import find_installed, require_installed, Upstream
+from flexfork.view import environment, patched_view, run_to_end
+from flexfork.wheel import build_wheel
+from flexfork.wheel_source import download_wheel, InstalledWheel, open_wheel, WheelSource
+
+
+def wheel_command(series: Series, args: Namespace) -> int:
+    patches = series.select(args.only)
+    base = series.require_base(args.base or series.default_base)
+    opened: AbstractContextManager[WheelSource]
+    if args.installed:
+        opened = nullcontext(InstalledWheel(require_installed(series).location))
+    else:
+        opened = open_wheel(args.wheel) if args.wheel else download_wheel(base)
+    with opened as source:
+        source.require_stock(series, args.base)
+        path = build_wheel(series, source, patches, args.output)
+    print(f"pip install {shlex.quote(str(path))}")
+    return 0
+
+
+def source_command(series: Series, args: Namespace) -> int:
+    patch_checkout(series, args.checkout, series.select(args.only), args.output)
+    print(f"The patched source is in {args.output}")
+    return 0
+
+
+def run_command(series: Series, args: Namespace) -> int:
+    installed = require_installed(series)
+    base = installed.require_stock(series)
+    if args.edited:
+        files = workspace.working_files(series, workspace.default_folder(series, base))
+    else:
+        files = patched_package(series, installed, series.select(args.only))
+    with patched_view(installed, files) as view:
+        return run_to_end(args.rest, environment(view))
+
+
+def test_command(series: Series, args: Namespace) -> int:
+    return run_suites(series, require_installed(series), args.only, args.device, args.rest)
+
+
+def list_command(series: Series, args: Namespace) -> int:
+    for patch in series.patches:
+        details = [patch.summary]
+        details.append(", ".join(f"{base}: {series.state(patch, base)}" for base in series.bases))
+        if patch.needs:
+            details.append(f"needs {', '.join(patch.needs)}")
+        if args.verbose:
+            details += [f"upstream: {patch.upstream}", "", patch.why.strip(), ""]
+        print(patch.name, textwrap.indent("\n".join(details), "    "), sep="\n")
+    return 0
+
+
+def _require_checkout(series: Series) -> None:
+    if not series.is_checkout:
+        raise FlexforkError("this command changes the series. Run it in a checkout of flexfork.")
+
+
+def _chosen_base(series: Series, args: Namespace) -> str:
+    if args.base:
+        return series.require_base(args.base)
+    if args.wheel:
+        with open_wheel(args.wheel) as wheel:
+            return series.require_base(wheel.base())
+    installed = find_installed()
+    return installed.base() if installed and installed.base() in series.bases else series.default_base
+
+
+def _stock_files(base: str, wheel: Path | None) -> AbstractContextManager[Upstream]:
+    if wheel:
+        return open_wheel(wheel)
+    installed = find_installed()
+    if installed and installed.base() == base and installed.stamp() is None:
+        return nullcontext(installed)
+    return download_wheel(base)
+
+
+def edit_command(series: Series, args: Namespace) -> int:
+    _require_checkout(series)
+    base = _chosen_base(series, args)
+    folder = (args.workspace or workspace.default_folder(series, base)).absolute()
+    if workspace.is_workspace(folder):
+        if args.base not in (None, present := workspace.State.load(folder).base):
+            raise FlexforkError(f"{folder} is a workspace of torch {present}. Choose another.")
+        workspace.rebuild_workspace(series, folder)
+    else:
+        with _stock_files(base, args.wheel) as upstream:
+            upstream.require_stock(series, base)
+            workspace.create_workspace(series, upstream, folder)
+    print(f"The workspace is {folder}")
+    print("Commit changes there as 'fixup! PATCH', then run `flexfork refresh`.")
+    return 0
+
+
+def refresh_command(series: Series, args: Namespace) -> int:
+    _require_checkout(series)
+    if args.workspace:
+        folders = [args.workspace.absolute()]
+    else:
+        bases = [series.require_base(args.base)] if args.base else series.bases
+        folders = [workspace.default_folder(series, base) for base in bases]
+        folders = list(filter(workspace.is_workspace, folders)) or folders[:1]
+    for folder in folders:
+        written = refresh(series, folder)
+        print("\n".join(f"Wrote {path}" for path in written) or f"Nothing changed in {folder}")
+    return 0
+
+
+def check_command(series: Series, args: Namespace) -> int:
+    base = _chosen_base(series, args)
+    faults = ownership_faults(series)
+    if not faults:
+        with _stock_files(base, args.wheel) as upstream:
+            upstream.require_stock(series, base)
+            faults = round_trip_faults(series, upstream)
+    print("\n".join(faults) or f"Every file has its patch and survives edit and refresh on {base}")
+    return 1 if faults else 0
+
+
+def prove_command(series: Series, args: Namespace) -> int:
+    patches = [series.named(name) for name in args.patches] or series.patches
+    installed = require_installed(series)
+    installed.require_stock(series)
+    all_hold = True
+    for patch in patches:
+        verdict = prove(series, installed, patch, args.quick)
+        label = "ok" if verdict.holds else "NOT PROVED"
+        print(f"{verdict.log}{label}: {patch.name}: {verdict.reason}", flush=True)
+        all_hold &= verdict.holds
+    return 0 if all_hold else 1

@@ -1,0 +1,101 @@
+"""The series: which bases there are, and what each patch consists of."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from flexfork.errors import FlexforkError
+from flexfork.files import read_lf
+
+
+SERIES_FILE = "patches/series.toml"
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    summary: str
+    why: str
+    upstream: str
+    tests: tuple[str, ...]
+    needs: tuple[str, ...] = ()
+    overlay: tuple[str, ...] = ()
+    fixed_upstream: tuple[str, ...] = ()
+    edits_upstream: bool = True
+
+    @property
+    def is_test_code(self) -> bool:
+        return not self.edits_upstream and all(
+            module.startswith("testing/_internal/") for module in self.overlay
+        )
+
+    def diff_path(self, base: str) -> str:
+        return f"patches/{base}/{self.name}.patch"
+
+    def has_diff(self, base: str) -> bool:
+        return self.edits_upstream and base not in self.fixed_upstream
+
+    def modules(self, base: str) -> dict[str, str]:
+        """Overlay modules, as path in PyTorch's tree -> path in the project."""
+        overlay = () if base in self.fixed_upstream else self.overlay
+        return {f"torch/{module}": f"torch_overlay/{module}" for module in overlay}
+
+    def test_files(self) -> list[str]:
+        """Tests have the same path in PyTorch's tree and in the project."""
+        return [f"test/{test}" for test in self.tests]
+
+    def own_files(self, base: str) -> dict[str, str]:
+        """Modules and tests, as path in PyTorch's tree -> path in the project."""
+        return self.modules(base) | {test: test for test in self.test_files()}
+
+
+@dataclass(frozen=True)
+class Series:
+    root: Path
+    release: int
+    bases: tuple[str, ...]
+    default_base: str
+    patches: tuple[Patch, ...]
+
+    @property
+    def is_checkout(self) -> bool:
+        """False for the copy that ships inside the installed package."""
+        return self.root != Path(__file__).resolve().parent / "data"
+
+    def named(self, name: str) -> Patch:
+        for patch in self.patches:
+            if patch.name == name:
+                return patch
+        raise FlexforkError(f"there is no patch named {name!r}. `flexfork list` shows them all.")
+
+    def select(self, names: Iterable[str] | None = None) -> list[Patch]:
+        """The named patches and all that they need, in series order; all for None."""
+        if names is None:
+            return list(self.patches)
+        wanted = {self.named(name).name for name in names}
+        for patch in reversed(self.patches):
+            if patch.name in wanted:
+                wanted.update(patch.needs)
+        return [patch for patch in self.patches if patch.name in wanted]
+
+    def require_base(self, version: str) -> str:
+        if version not in self.bases:
+            raise FlexforkError(
+                f"torch {version} is not supported. Use torch {' or '.join(self.bases)}."
+            )
+        return version
+
+    def read(self, path: str) -> bytes:
+        if not (self.root / path).is_file():
+            raise FlexforkError(
+                f"{path} is missing, but {SERIES_FILE} calls for it. "
+                "Restore it, or make it with `flexfork edit` and `flexfork refresh`."
+            )
+        return read_lf(self.root / path)
+
+    def state(self, patch: Patch, base: str) -> str:
+        if base in patch.fixed_upstream:
+            return "fixed upstream"
+        if patch.has_diff(base) and not (self.root / patch.diff_path(base)).is_file():
+            return "diff missing"
+        return "tests only" if patch.is_test_code else "patched"

@@ -1,0 +1,140 @@
+"""A git repository of a base's Python files, with one commit for each patch."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from flexfork.errors import FlexforkError
+from flexfork.files import replace_files, staged, write_tree
+from flexfork.git import blob_id, git, git_text, GitError
+from flexfork.patching import does_not_apply, pristine_inputs
+from flexfork.series import Patch, Series
+from flexfork.stamp import Stamp, STAMP_PATH
+from flexfork.upstream import Upstream
+
+
+BASE_TAG = "base"
+
+_STATE_FILE = ".git/flexfork.json"
+_EDITABLE = (".py", ".pyi", ".jinja", ".yaml", ".thrift")
+_UNFINISHED_OPERATIONS = ("rebase-merge", "rebase-apply", "MERGE_HEAD", "CHERRY_PICK_HEAD")
+
+
+@dataclass
+class State:
+    """What the workspace and the project last agreed on."""
+
+    base: str
+    head: str
+    files: dict[str, str]  # path in the project -> git id of its content
+
+    def save(self, folder: Path) -> None:
+        replace_files(folder, {_STATE_FILE: json.dumps(asdict(self)).encode()})
+
+    @classmethod
+    def load(cls, folder: Path) -> "State":
+        if not is_workspace(folder):
+            raise FlexforkError(f"{folder} is not a workspace. Make one with `flexfork edit`.")
+        return cls(**json.loads((folder / _STATE_FILE).read_text()))
+
+
+def is_workspace(folder: Path) -> bool:
+    return (folder / _STATE_FILE).is_file()
+
+
+def default_folder(series: Series, base: str) -> Path:
+    return series.root / ".workspace" / base
+
+
+def require_clean(folder: Path) -> None:
+    if any((folder / ".git" / name).exists() for name in _UNFINISHED_OPERATIONS):
+        raise FlexforkError(f"a rebase or merge is under way in {folder}. Finish or abort it.")
+    if changes := git(folder, "status", "--porcelain").decode().splitlines():
+        raise FlexforkError(
+            f"{folder} has uncommitted work ({', '.join(line[3:] for line in changes)}). "
+            "Commit it there: git add -A && git commit -m 'fixup! PATCH'"
+        )
+
+
+def create_workspace(series: Series, upstream: Upstream, folder: Path) -> None:
+    base = upstream.require_stock(series)
+    if folder.exists() and any(folder.iterdir()):
+        raise FlexforkError(f"{folder} exists and is not a workspace. Choose another folder.")
+    ported = [patch for patch in series.patches if (series.root / patch.diff_path(base)).is_file()]
+    pristine_inputs(series, upstream, ported)
+    with staged(folder) as stage:
+        for name in upstream.names():
+            if name.endswith(_EDITABLE) and not name.startswith("torch/include/"):
+                write_tree(stage, {name: upstream.read(name) or b""})
+        git(stage, "init", "--quiet", "--initial-branch=series", "--template=")
+        write_tree(stage, {".git/info/exclude": b"__pycache__/\n"})
+        git(stage, "config", "core.autocrlf", "false")
+        git(stage, "config", "gc.auto", "0")
+        git(stage, "add", "--all")
+        git(stage, "commit", "--quiet", f"--message=torch {base}")
+        git(stage, "tag", BASE_TAG)
+        _commit_series(series, base, stage)
+
+
+def rebuild_workspace(series: Series, folder: Path) -> None:
+    """Brings a workspace up to date with the project, unless that would lose work."""
+    state = State.load(folder)
+    require_clean(folder)
+    if git_text(folder, "rev-parse", "HEAD") != state.head:
+        raise FlexforkError(
+            f"{folder} has commits that are not in the project. Run `flexfork refresh` first, "
+            "or delete that folder to drop them."
+        )
+    try:
+        git(folder, "reset", "--quiet", "--hard", BASE_TAG)
+        _commit_series(series, state.base, folder)
+    except BaseException:
+        git(folder, "add", "--all")
+        git(folder, "reset", "--quiet", "--hard", state.head)
+        raise
+
+
+def _commit_series(series: Series, base: str, folder: Path) -> None:
+    files = {}
+    for patch in series.patches:
+        files |= _commit_patch(series, patch, base, folder)
+    State(base, git_text(folder, "rev-parse", "HEAD"), files).save(folder)
+
+
+def _commit_patch(series: Series, patch: Patch, base: str, folder: Path) -> dict[str, str]:
+    """Files that do not exist yet are left out: the workspace is where they get written."""
+    files = {}
+    diff_path = patch.diff_path(base)
+    if patch.has_diff(base) and (series.root / diff_path).is_file():
+        diff = series.read(diff_path)
+        files[diff_path] = blob_id(diff)
+        try:
+            git(folder, "apply", stdin=diff)
+        except GitError as error:
+            raise does_not_apply(patch, base, error) from None
+    for name, source in patch.own_files(base).items():
+        if (series.root / source).is_file():
+            content = series.read(source)
+            files[source] = blob_id(content)
+            write_tree(folder, {name: content})
+    git(folder, "add", "--all")
+    git(folder, "commit", "--quiet", "--allow-empty", f"--message={patch.name}")
+    return files
+
+
+def working_files(series: Series, folder: Path) -> dict[str, bytes]:
+    """What differs from the base below `torch/`, committed or not, for a view.
+
+    An overlay module comes from the project unless the workspace has changed it.
+    """
+    state = State.load(folder)
+    listed = git(folder, "diff", "--name-only", "--no-renames", "--diff-filter=d", "-z", BASE_TAG)
+    listed += git(folder, "ls-files", "--others", "--exclude-standard", "-z")
+    names = [name for name in listed.decode().split("\0") if name.startswith("torch/")]
+    files = {name: (folder / name).read_bytes() for name in names}
+    for patch in series.patches:
+        for name, source in patch.modules(state.base).items():
+            if name not in files or blob_id(files[name]) == state.files.get(source):
+                files[name] = series.read(source)
+    files[STAMP_PATH] = Stamp.of([patch.name for patch in series.patches], files).source()
+    return files
