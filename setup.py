@@ -17,7 +17,9 @@ class BuildWithSeries(build_py):
         # The tool's own tests need a checkout.
         ignore = shutil.ignore_patterns("__pycache__", "tools")
         for folder in ("patches", "torch_overlay", "test"):
-            shutil.copytree(Path(__file__).parent / folder, data / folder, ignore=ignore)
+            shutil.copytree(
+                Path(__file__).parent / folder, data / folder, ignore=ignore
+            )
 
 
 setup(cmdclass={"build_py": BuildWithSeries})

@@ -10,8 +10,12 @@ from flexfork.workspace import create_workspace
 def ownership_faults(series: Series) -> list[str]:
     owned = {SERIES_FILE}
     for patch in series.patches:
-        owned.update(patch.test_files(), (f"torch_overlay/{name}" for name in patch.overlay))
-        owned.update(patch.diff_path(base) for base in series.bases if patch.has_diff(base))
+        owned.update(
+            patch.test_files(), (f"torch_overlay/{name}" for name in patch.overlay)
+        )
+        owned.update(
+            patch.diff_path(base) for base in series.bases if patch.has_diff(base)
+        )
     present = {
         path.relative_to(series.root).as_posix()
         for folder in ("patches", "torch_overlay", "test")

@@ -18,7 +18,11 @@ from flexfork.series_file import find_series
 
 _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
     "--base": {"metavar": "V", "help": "the torch release"},
-    "--from": {"dest": "wheel", "type": Path, "help": "a stock wheel to take the files from"},
+    "--from": {
+        "dest": "wheel",
+        "type": Path,
+        "help": "a stock wheel to take the files from",
+    },
     "--only": {
         "metavar": "PATCH",
         "nargs": "+",
@@ -30,40 +34,66 @@ _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="flexfork", description="Patches PyTorch's FlexAttention.")
+    parser = ArgumentParser(
+        prog="flexfork", description="Patches PyTorch's FlexAttention."
+    )
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(
-        name: str, function: Callable[[Series, Namespace], int], summary: str, *shared: str
+        name: str,
+        function: Callable[[Series, Namespace], int],
+        summary: str,
+        *shared: str,
     ) -> ArgumentParser:
-        sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub = subparsers.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False
+        )
         sub.set_defaults(function=function)
         for option in shared:
             sub.add_argument(option, **_SHARED_OPTIONS[option])
         return sub
 
-    sub = command("wheel", commands.wheel_command, "build a patched wheel", "--base", "--only")
+    sub = command(
+        "wheel", commands.wheel_command, "build a patched wheel", "--base", "--only"
+    )
     origin = sub.add_mutually_exclusive_group()
     origin.add_argument("--from", **_SHARED_OPTIONS["--from"])
-    origin.add_argument("--installed", action="store_true", help="repack the installed torch")
+    origin.add_argument(
+        "--installed", action="store_true", help="repack the installed torch"
+    )
     sub.add_argument("-o", "--output", metavar="DIR", type=Path, default=Path("dist"))
 
-    sub = command("source", commands.source_command, "patch a copy of a PyTorch checkout", "--only")
+    sub = command(
+        "source",
+        commands.source_command,
+        "patch a copy of a PyTorch checkout",
+        "--only",
+    )
     sub.add_argument("checkout", type=Path)
     sub.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)
 
-    sub = command("run", commands.run_command, "run a command on a patched view of torch")
+    sub = command(
+        "run", commands.run_command, "run a command on a patched view of torch"
+    )
     sub.usage = "flexfork run [--only PATCH... | --edited] -- CMD..."
     content = sub.add_mutually_exclusive_group()
     content.add_argument("--only", **_SHARED_OPTIONS["--only"])
-    content.add_argument("--edited", action="store_true", help="use the workspace's files as they are")
+    content.add_argument(
+        "--edited", action="store_true", help="use the workspace's files as they are"
+    )
 
     sub = command("test", commands.test_command, "run the tests", "--only")
-    sub.usage = "flexfork test [--device {cpu,cuda}] [pytest arguments] [--only PATCH...]"
-    sub.add_argument("--device", choices=["cpu", "cuda"], help="only this device's tests")
+    sub.usage = (
+        "flexfork test [--device {cpu,cuda}] [pytest arguments] [--only PATCH...]"
+    )
+    sub.add_argument(
+        "--device", choices=["cpu", "cuda"], help="only this device's tests"
+    )
 
     sub = command("list", commands.list_command, "show the patches")
-    sub.add_argument("-v", "--verbose", action="store_true", help="also say why each exists")
+    sub.add_argument(
+        "-v", "--verbose", action="store_true", help="also say why each exists"
+    )
 
     summary = "make or update a git workspace with one commit a patch"
     command("edit", commands.edit_command, summary, "--base", "--from", "--workspace")
@@ -72,9 +102,13 @@ def _parser() -> ArgumentParser:
     summary = "check that every file has its patch and survives edit and refresh"
     command("check", commands.check_command, summary, "--base", "--from")
 
-    sub = command("prove", commands.prove_command, "show that tests fail without their patch")
+    sub = command(
+        "prove", commands.prove_command, "show that tests fail without their patch"
+    )
     sub.add_argument("patches", metavar="PATCH", nargs="*")
-    sub.add_argument("--quick", action="store_true", help="rerun only the test that failed")
+    sub.add_argument(
+        "--quick", action="store_true", help="rerun only the test that failed"
+    )
     return parser
 
 

@@ -18,7 +18,12 @@ from flexfork.suites import run_suites
 from flexfork.upstream import find_installed, require_installed, Upstream
 from flexfork.view import environment, patched_view, run_to_end
 from flexfork.wheel import build_wheel
-from flexfork.wheel_source import download_wheel, InstalledWheel, open_wheel, WheelSource
+from flexfork.wheel_source import (
+    download_wheel,
+    InstalledWheel,
+    open_wheel,
+    WheelSource,
+)
 
 
 def wheel_command(series: Series, args: Namespace) -> int:
@@ -54,13 +59,17 @@ def run_command(series: Series, args: Namespace) -> int:
 
 
 def test_command(series: Series, args: Namespace) -> int:
-    return run_suites(series, require_installed(series), args.only, args.device, args.rest)
+    return run_suites(
+        series, require_installed(series), args.only, args.device, args.rest
+    )
 
 
 def list_command(series: Series, args: Namespace) -> int:
     for patch in series.patches:
         details = [patch.summary]
-        details.append(", ".join(f"{base}: {series.state(patch, base)}" for base in series.bases))
+        details.append(
+            ", ".join(f"{base}: {series.state(patch, base)}" for base in series.bases)
+        )
         if patch.needs:
             details.append(f"needs {', '.join(patch.needs)}")
         if args.verbose:
@@ -71,7 +80,9 @@ def list_command(series: Series, args: Namespace) -> int:
 
 def _require_checkout(series: Series) -> None:
     if not series.is_checkout:
-        raise FlexforkError("this command changes the series. Run it in a checkout of flexfork.")
+        raise FlexforkError(
+            "this command changes the series. Run it in a checkout of flexfork."
+        )
 
 
 def _chosen_base(series: Series, args: Namespace) -> str:
@@ -81,7 +92,11 @@ def _chosen_base(series: Series, args: Namespace) -> str:
         with open_wheel(args.wheel) as wheel:
             return series.require_base(wheel.base())
     installed = find_installed()
-    return installed.base() if installed and installed.base() in series.bases else series.default_base
+    return (
+        installed.base()
+        if installed and installed.base() in series.bases
+        else series.default_base
+    )
 
 
 def _stock_files(base: str, wheel: Path | None) -> AbstractContextManager[Upstream]:
@@ -99,7 +114,9 @@ def edit_command(series: Series, args: Namespace) -> int:
     folder = (args.workspace or workspace.default_folder(series, base)).absolute()
     if workspace.is_workspace(folder):
         if args.base not in (None, present := workspace.State.load(folder).base):
-            raise FlexforkError(f"{folder} is a workspace of torch {present}. Choose another.")
+            raise FlexforkError(
+                f"{folder} is a workspace of torch {present}. Choose another."
+            )
         workspace.rebuild_workspace(series, folder)
     else:
         with _stock_files(base, args.wheel) as upstream:
@@ -120,7 +137,10 @@ def refresh_command(series: Series, args: Namespace) -> int:
         folders = list(filter(workspace.is_workspace, folders)) or folders[:1]
     for folder in folders:
         written = refresh(series, folder)
-        print("\n".join(f"Wrote {path}" for path in written) or f"Nothing changed in {folder}")
+        print(
+            "\n".join(f"Wrote {path}" for path in written)
+            or f"Nothing changed in {folder}"
+        )
     return 0
 
 
@@ -131,7 +151,10 @@ def check_command(series: Series, args: Namespace) -> int:
         with _stock_files(base, args.wheel) as upstream:
             upstream.require_stock(series, base)
             faults = round_trip_faults(series, upstream)
-    print("\n".join(faults) or f"Every file has its patch and survives edit and refresh on {base}")
+    print(
+        "\n".join(faults)
+        or f"Every file has its patch and survives edit and refresh on {base}"
+    )
     return 1 if faults else 0
 
 

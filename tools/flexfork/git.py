@@ -13,10 +13,14 @@ class GitError(FlexforkError):
     pass
 
 
-def git(folder: Path, *args: str, stdin: bytes = b"", index: Path | None = None) -> bytes:
+def git(
+    folder: Path, *args: str, stdin: bytes = b"", index: Path | None = None
+) -> bytes:
     if shutil.which("git") is None:
         raise FlexforkError("git is not on PATH. Install git: it applies the patches.")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    env = {
+        name: value for name, value in os.environ.items() if not name.startswith("GIT_")
+    }
     env |= {
         # Inside another repository, `git apply` would skip paths without a word.
         "GIT_CEILING_DIRECTORIES": str(folder.resolve().parent),
@@ -26,14 +30,21 @@ def git(folder: Path, *args: str, stdin: bytes = b"", index: Path | None = None)
         "XDG_CONFIG_HOME": os.devnull,
     }
     for role in ("AUTHOR", "COMMITTER"):
-        env |= {f"GIT_{role}_NAME": "flexfork", f"GIT_{role}_EMAIL": "flexfork@localhost"}
+        env |= {
+            f"GIT_{role}_NAME": "flexfork",
+            f"GIT_{role}_EMAIL": "flexfork@localhost",
+        }
     if index is not None:
         env["GIT_INDEX_FILE"] = str(index)
-    done = subprocess.run(["git", *args], cwd=folder, env=env, input=stdin, capture_output=True)
+    done = subprocess.run(
+        ["git", *args], cwd=folder, env=env, input=stdin, capture_output=True
+    )
     if done.returncode:
         reason = "; ".join(done.stderr.decode(errors="replace").strip().splitlines())
         if "No space left on device" in reason:
-            raise FlexforkError(f"the disk that holds {folder} is full. Free some space.")
+            raise FlexforkError(
+                f"the disk that holds {folder} is full. Free some space."
+            )
         raise GitError(f"git {args[0]}: {reason}")
     return done.stdout
 
@@ -44,4 +55,6 @@ def git_text(folder: Path, *args: str, index: Path | None = None) -> str:
 
 def blob_id(content: bytes) -> str:
     """The name that git gives to a file with this content."""
-    return hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest()
+    return hashlib.sha1(
+        b"blob %d\0" % len(content) + content, usedforsecurity=False
+    ).hexdigest()

@@ -11,7 +11,9 @@ from flexfork.stamp import labelled_version_module, Stamp, STAMP_PATH, VERSION_P
 from flexfork.upstream import Upstream
 
 
-_FILE_HEADER = re.compile(r"^diff --git a/(torch/\S+) b/\1\nindex ([0-9a-f]{40})\.\.", re.MULTILINE)
+_FILE_HEADER = re.compile(
+    r"^diff --git a/(torch/\S+) b/\1\nindex ([0-9a-f]{40})\.\.", re.MULTILINE
+)
 
 
 def files_edited_by(diff: bytes, diff_path: str) -> dict[str, str]:
@@ -53,7 +55,9 @@ def pristine_inputs(
     return inputs
 
 
-def patched_files(series: Series, upstream: Upstream, patches: Sequence[Patch]) -> dict[str, bytes]:
+def patched_files(
+    series: Series, upstream: Upstream, patches: Sequence[Patch]
+) -> dict[str, bytes]:
     """Every file below `torch/` that the patches change or add, with the stamp."""
     base = upstream.require_stock(series)
     files = pristine_inputs(series, upstream, patches)
@@ -83,7 +87,9 @@ def patched_package(
 ) -> dict[str, bytes]:
     """`patched_files` for a built torch, whose version module gets our label."""
     files = patched_files(series, upstream, patches)
-    files[VERSION_PATH] = labelled_version_module(upstream.read(VERSION_PATH) or b"", series.release)
+    files[VERSION_PATH] = labelled_version_module(
+        upstream.read(VERSION_PATH) or b"", series.release
+    )
     return files
 
 

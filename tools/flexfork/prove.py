@@ -41,7 +41,12 @@ def _run(
     with scratch_folder() as scratch, patched_view(installed, files) as view:
         report = scratch / "outcomes.json"
         done = subprocess.run(
-            [*pytest_command(series, tests), f"--flexfork-outcomes={report}", "-q", *options],
+            [
+                *pytest_command(series, tests),
+                f"--flexfork-outcomes={report}",
+                "-q",
+                *options,
+            ],
             env=pytest_environment(view),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -51,7 +56,9 @@ def _run(
     return _Run(done.returncode, outcomes, done.stdout)
 
 
-def prove(series: Series, installed: TorchFolder, patch: Patch, quick: bool = False) -> Verdict:
+def prove(
+    series: Series, installed: TorchFolder, patch: Patch, quick: bool = False
+) -> Verdict:
     """With `quick`, only the test that failed without the patch runs with it."""
     tests = patch.test_files()
     if installed.base() in patch.fixed_upstream or patch.is_test_code:
@@ -73,6 +80,10 @@ def prove(series: Series, installed: TorchFolder, patch: Patch, quick: bool = Fa
     if run.status:
         return Verdict(False, "its tests fail with it and its needs applied", run.log)
     if witness not in run.tests("passed"):
-        return Verdict(False, f"{witness} fails without it, but does not run with it", run.log)
+        return Verdict(
+            False, f"{witness} fails without it, but does not run with it", run.log
+        )
     name = witness.rpartition("::")[2]
-    return Verdict(True, f"{name} fails without it; {len(run.tests('passed'))} passed with it")
+    return Verdict(
+        True, f"{name} fails without it; {len(run.tests('passed'))} passed with it"
+    )

@@ -14,10 +14,16 @@ _IMPORT_FAILURE = re.compile(r"\b(ImportError|ModuleNotFoundError)\b")
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("flexfork")
-    group.addoption("--flexfork-default", action="append", help="a test to run if none is named")
+    group.addoption(
+        "--flexfork-default", action="append", help="a test to run if none is named"
+    )
     group.addoption("--flexfork-device", help="run only the tests of this device")
-    group.addoption("--flexfork-outcomes", type=Path, help="write each outcome to this JSON file")
-    group.addoption("--flexfork-stop", action="store_true", help="stop at the first real failure")
+    group.addoption(
+        "--flexfork-outcomes", type=Path, help="write each outcome to this JSON file"
+    )
+    group.addoption(
+        "--flexfork-stop", action="store_true", help="stop at the first real failure"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -26,7 +32,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Tally(config))
 
 
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> None:
     wanted = config.getoption("flexfork_device")
     others = []
     for item in items:
@@ -48,9 +56,14 @@ class _Tally:
         self.on_cuda: set[str] = set()
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+    def pytest_runtest_protocol(
+        self, item: pytest.Item
+    ) -> Generator[None, object, object]:
         result = yield
-        if self.config.getoption("flexfork_stop") and self.outcomes.get(item.nodeid) == "failed":
+        if (
+            self.config.getoption("flexfork_stop")
+            and self.outcomes.get(item.nodeid) == "failed"
+        ):
             item.session.shouldfail = "stopping at the first failure"
         return result
 
@@ -71,7 +84,9 @@ class _Tally:
             self.outcomes[report.nodeid] = report.outcome
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        skipped = {test for test, outcome in self.outcomes.items() if outcome == "skipped"}
+        skipped = {
+            test for test, outcome in self.outcomes.items() if outcome == "skipped"
+        }
         ran = {test for test in self.outcomes if "::" in test} - skipped
         terminalreporter.write_line(
             f"flexfork: {len(ran & self.on_cuda)} tests ran on CUDA and "

@@ -31,7 +31,9 @@ class _Trees:
     def build(self, start: str, diffs: Iterable[bytes], *options: str) -> str:
         git(self.folder, "read-tree", start, index=self.index)
         for diff in filter(None, diffs):
-            git(self.folder, "apply", "--cached", *options, stdin=diff, index=self.index)
+            git(
+                self.folder, "apply", "--cached", *options, stdin=diff, index=self.index
+            )
         return git_text(self.folder, "write-tree", index=self.index)
 
     def diff(self, old: str, new: str, paths: Iterable[str] = ()) -> bytes:
@@ -57,8 +59,12 @@ def _upstream_edits(series: Series, folder: Path, base: str, commit: str) -> lis
     """The files of upstream's that a commit edits. All others must have an owner."""
     owned = {name for patch in series.patches for name in patch.own_files(base)}
     # A file that was added and later removed again needs no owner.
-    surviving = git_text(folder, "diff-tree", "-r", "--name-only", BASE_TAG, "HEAD").splitlines()
-    names = git_text(folder, "diff-tree", "-r", "--name-only", f"{commit}^", commit).splitlines()
+    surviving = git_text(
+        folder, "diff-tree", "-r", "--name-only", BASE_TAG, "HEAD"
+    ).splitlines()
+    names = git_text(
+        folder, "diff-tree", "-r", "--name-only", f"{commit}^", commit
+    ).splitlines()
     names = [name for name in names if name not in owned]
     if not names:
         return []
@@ -73,11 +79,15 @@ def _upstream_edits(series: Series, folder: Path, base: str, commit: str) -> lis
                 "module below torch/ in the patch's overlay, and a file below test/ in its tests."
             )
         if name not in in_head:
-            raise FlexforkError(f"a commit deletes upstream's {name}. Patches only edit; restore it.")
+            raise FlexforkError(
+                f"a commit deletes upstream's {name}. Patches only edit; restore it."
+            )
     return in_base
 
 
-def _check_diff_is_expected(patch: Patch, base: str, diff: bytes, had_diff: bool) -> None:
+def _check_diff_is_expected(
+    patch: Patch, base: str, diff: bytes, had_diff: bool
+) -> None:
     if diff and not patch.has_diff(base):
         raise FlexforkError(
             f"patch {patch.name} edits upstream's files, but {SERIES_FILE} says that on {base} "
@@ -90,7 +100,9 @@ def _check_diff_is_expected(patch: Patch, base: str, diff: bytes, had_diff: bool
         )
 
 
-def _diffs(series: Series, folder: Path, state: State, trees: _Trees) -> dict[str, bytes]:
+def _diffs(
+    series: Series, folder: Path, state: State, trees: _Trees
+) -> dict[str, bytes]:
     commits = _commits_by_patch(series, folder)
     diffs: dict[str, bytes] = {}
     edited: set[str] = set()
@@ -105,7 +117,9 @@ def _diffs(series: Series, folder: Path, state: State, trees: _Trees) -> dict[st
             if edits:
                 needs = [diffs[need.name] for need in series.select(patch.needs)]
                 before = trees.build(BASE_TAG, needs)
-                diffs[patch.name] = trees.diff(before, trees.build(before, edits, "--3way"))
+                diffs[patch.name] = trees.diff(
+                    before, trees.build(before, edits, "--3way")
+                )
         except GitError as error:
             raise FlexforkError(
                 f"patch {patch.name} does not apply with only its needs ({error}). It changes "
@@ -128,7 +142,11 @@ def _diffs(series: Series, folder: Path, state: State, trees: _Trees) -> dict[st
             f"the diffs would not add up to the files in {folder}. Put the commits in the order "
             f"of {SERIES_FILE}, and fold the fixups: git rebase -i --autosquash {BASE_TAG}"
         )
-    return {series.named(name).diff_path(state.base): diff for name, diff in diffs.items() if diff}
+    return {
+        series.named(name).diff_path(state.base): diff
+        for name, diff in diffs.items()
+        if diff
+    }
 
 
 def project_files(series: Series, folder: Path) -> dict[str, bytes]:

@@ -66,7 +66,9 @@ class Series:
         for patch in self.patches:
             if patch.name == name:
                 return patch
-        raise FlexforkError(f"there is no patch named {name!r}. `flexfork list` shows them all.")
+        raise FlexforkError(
+            f"there is no patch named {name!r}. `flexfork list` shows them all."
+        )
 
     def select(self, names: Iterable[str] | None = None) -> list[Patch]:
         """The named patches and all that they need, in series order; all for None."""

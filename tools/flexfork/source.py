@@ -25,12 +25,18 @@ def _checkout_files(root: Path) -> list[str]:
         skipped = {".git", "build", "dist"} if folder == str(root) else {".git"}
         subfolders[:] = [name for name in subfolders if name not in skipped]
         links = [name for name in subfolders if Path(folder, name).is_symlink()]
-        names += [os.path.relpath(Path(folder, n), root) for n in files + links if n != ".git"]
+        names += [
+            os.path.relpath(Path(folder, n), root) for n in files + links if n != ".git"
+        ]
     return names
 
 
 def _signature(path: Path) -> tuple[int, int] | None:
-    return (path.lstat().st_size, path.lstat().st_mtime_ns) if os.path.lexists(path) else None
+    return (
+        (path.lstat().st_size, path.lstat().st_mtime_ns)
+        if os.path.lexists(path)
+        else None
+    )
 
 
 def _update(checkout: Path, target: Path, ours: Mapping[str, bytes]) -> None:
@@ -46,22 +52,34 @@ def _update(checkout: Path, target: Path, ours: Mapping[str, bytes]) -> None:
             (target / name).unlink(missing_ok=True)
             shutil.copy2(checkout / name, target / name, follow_symlinks=False)
     present = SourceCheckout(target)
-    changed = {name: content for name, content in ours.items() if present.read(name) != content}
-    replace_files(target, changed | {_MANIFEST: json.dumps(sorted([*copied, *ours])).encode()})
+    changed = {
+        name: content for name, content in ours.items() if present.read(name) != content
+    }
+    replace_files(
+        target, changed | {_MANIFEST: json.dumps(sorted([*copied, *ours])).encode()}
+    )
 
 
-def patch_checkout(series: Series, checkout: Path, patches: Sequence[Patch], target: Path) -> None:
+def patch_checkout(
+    series: Series, checkout: Path, patches: Sequence[Patch], target: Path
+) -> None:
     checkout, target = checkout.resolve(), target.resolve()
     if target.is_relative_to(checkout):
-        raise FlexforkError(f"{target} is inside the checkout. Choose a folder outside it.")
+        raise FlexforkError(
+            f"{target} is inside the checkout. Choose a folder outside it."
+        )
     upstream = SourceCheckout(checkout)
     ours = patched_files(series, upstream, patches)
-    ours |= {test: series.read(test) for patch in patches for test in patch.test_files()}
+    ours |= {
+        test: series.read(test) for patch in patches for test in patch.test_files()
+    }
     ours[_VERSION_FILE] = labelled(upstream.base(), series.release).encode()
     if (target / _MANIFEST).exists():
         _update(checkout, target, ours)
     elif target.exists() and any(target.iterdir()):
-        raise FlexforkError(f"{target} holds files that flexfork did not put there. Choose another.")
+        raise FlexforkError(
+            f"{target} holds files that flexfork did not put there. Choose another."
+        )
     else:
         with staged(target) as stage:
             _update(checkout, stage, ours)

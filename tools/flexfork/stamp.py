@@ -30,7 +30,9 @@ class Stamp:
     @classmethod
     def parse(cls, source: bytes) -> "Stamp":
         values = dict(re.findall(r"^(\w+) = (.*)$", source.decode(), re.MULTILINE))
-        return cls(ast.literal_eval(values["PATCHES"]), ast.literal_eval(values["DIGEST"]))
+        return cls(
+            ast.literal_eval(values["PATCHES"]), ast.literal_eval(values["DIGEST"])
+        )
 
     def source(self) -> bytes:
         return (
@@ -49,7 +51,9 @@ def labelled(version: str, release: int) -> str:
 def version_in(version_module: bytes) -> str:
     match = _VERSION_LINE.search(version_module)
     if match is None:
-        raise FlexforkError(f"{VERSION_PATH} names no version. Use an upstream build of torch.")
+        raise FlexforkError(
+            f"{VERSION_PATH} names no version. Use an upstream build of torch."
+        )
     return match[2].decode()
 
 

@@ -17,12 +17,16 @@ from flexfork.view import environment, patched_view, run_to_end
 def pytest_command(series: Series, default_tests: Sequence[str]) -> list[str]:
     needed = ("pytest", "expecttest", "numpy")
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
-        raise FlexforkError(f"the tests need more packages: pip install {' '.join(missing)}")
+        raise FlexforkError(
+            f"the tests need more packages: pip install {' '.join(missing)}"
+        )
     command = [sys.executable, "-m", "pytest", "-p", "flexfork.pytest_plugin"]
     command += [f"--rootdir={series.root}"]
     if not series.is_checkout:
         command += ["-p", "no:cacheprovider"]
-    return command + [f"--flexfork-default={series.root / test}" for test in default_tests]
+    return command + [
+        f"--flexfork-default={series.root / test}" for test in default_tests
+    ]
 
 
 def pytest_environment(*views: Path) -> dict[str, str]:
@@ -35,15 +39,23 @@ def pytest_environment(*views: Path) -> dict[str, str]:
 
 def _require_gpu(env: dict[str, str]) -> None:
     probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    if subprocess.run([sys.executable, "-c", probe], env=env, capture_output=True).returncode:
-        raise FlexforkError("--device cuda needs a GPU, and torch finds none. Leave it out.")
+    if subprocess.run(
+        [sys.executable, "-c", probe], env=env, capture_output=True
+    ).returncode:
+        raise FlexforkError(
+            "--device cuda needs a GPU, and torch finds none. Leave it out."
+        )
 
 
 def _resolved(series: Series, argument: str) -> str:
     """Lets `test/inductor` name the shipped tests from any folder."""
     path = argument.partition("::")[0]
     is_shipped = path.partition("/")[0] == "test" and (series.root / path).exists()
-    return f"{series.root}/{argument}" if is_shipped and not Path(path).exists() else argument
+    return (
+        f"{series.root}/{argument}"
+        if is_shipped and not Path(path).exists()
+        else argument
+    )
 
 
 def run_suites(
@@ -56,8 +68,13 @@ def run_suites(
     with ExitStack() as stack:
         patches: list[Patch] = series.select(only)
         if stamp := installed.stamp():
-            absent = [patch.name for patch in patches if patch.name not in stamp.patches]
-            print(f"Testing the installed torch {installed.version()} as it is", file=sys.stderr)
+            absent = [
+                patch.name for patch in patches if patch.name not in stamp.patches
+            ]
+            print(
+                f"Testing the installed torch {installed.version()} as it is",
+                file=sys.stderr,
+            )
             if absent:
                 print(f"It lacks these patches: {', '.join(absent)}", file=sys.stderr)
             if only is None:
@@ -65,8 +82,13 @@ def run_suites(
             env = pytest_environment()
         else:
             files = patched_package(series, installed, patches)
-            print(f"Testing a patched view of torch {installed.version()}", file=sys.stderr)
-            env = pytest_environment(stack.enter_context(patched_view(installed, files)))
+            print(
+                f"Testing a patched view of torch {installed.version()}",
+                file=sys.stderr,
+            )
+            env = pytest_environment(
+                stack.enter_context(patched_view(installed, files))
+            )
 
         tests = [test for patch in patches for test in patch.test_files()]
         if only is None and (series.root / "test/tools").is_dir():
@@ -76,4 +98,6 @@ def run_suites(
             _require_gpu(env)
         if device is not None:
             command.append(f"--flexfork-device={device}")
-        return run_to_end(command + [_resolved(series, a) for a in pytest_arguments], env)
+        return run_to_end(
+            command + [_resolved(series, a) for a in pytest_arguments], env
+        )

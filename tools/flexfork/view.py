@@ -59,7 +59,9 @@ def patched_view(installed: TorchFolder, files: Mapping[str, bytes]) -> Iterator
     """Yields a folder for PYTHONPATH, with torch as installed except for `files`."""
     for name in files:
         if name.split("/")[1] in _LINKED_FOLDERS:
-            raise FlexforkError(f"{name} is part of torch's binary build, which is not patched.")
+            raise FlexforkError(
+                f"{name} is part of torch's binary build, which is not patched."
+            )
     folder = _claim_folder(installed)
     try:
         _copy(installed.location / "torch", folder / "torch")
@@ -76,7 +78,10 @@ def patched_view(installed: TorchFolder, files: Mapping[str, bytes]) -> Iterator
 def environment(*first_on_path: Path) -> dict[str, str]:
     """Our environment, in which `python` and `torchrun` are this interpreter's."""
     env = dict(os.environ)
-    for name, entries in (("PYTHONPATH", first_on_path), ("PATH", [Path(sys.executable).parent])):
+    for name, entries in (
+        ("PYTHONPATH", first_on_path),
+        ("PATH", [Path(sys.executable).parent]),
+    ):
         env[name] = os.pathsep.join(filter(None, [*map(str, entries), env.get(name)]))
     return env
 
@@ -101,7 +106,13 @@ def run_to_end(command: Sequence[str], env: Mapping[str, str]) -> int:
         if number != signal.SIGINT or not _owns_terminal():
             child.send_signal(number)
 
-    forwarded = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+    forwarded = (
+        signal.SIGINT,
+        signal.SIGTERM,
+        signal.SIGHUP,
+        signal.SIGUSR1,
+        signal.SIGUSR2,
+    )
     previous = {
         number: signal.signal(number, forward)
         for number in forwarded

@@ -27,7 +27,11 @@ def _with_progress(names: list[str]) -> Iterator[str]:
         yield name
         if done % step == 0 or done == len(names):
             end = "\r" if on_terminal and done < len(names) else "\n"
-            print(f"Checking and packing: {done}/{len(names)} files", end=end, file=sys.stderr)
+            print(
+                f"Checking and packing: {done}/{len(names)} files",
+                end=end,
+                file=sys.stderr,
+            )
 
 
 def _labelled_metadata(source: WheelSource, release: int) -> tuple[str, bytes]:
@@ -40,7 +44,9 @@ def _labelled_metadata(source: WheelSource, release: int) -> tuple[str, bytes]:
             "as its code does. Use an upstream build."
         )
     version = labelled(match[1].decode(), release)
-    return version, metadata[: match.start(1)] + version.encode() + metadata[match.end(1) :]
+    return version, metadata[: match.start(1)] + version.encode() + metadata[
+        match.end(1) :
+    ]
 
 
 def _not_as_recorded(source: WheelSource, name: str) -> FlexforkError:
@@ -49,20 +55,33 @@ def _not_as_recorded(source: WheelSource, name: str) -> FlexforkError:
     )
 
 
-def build_wheel(series: Series, source: WheelSource, patches: Sequence[Patch], folder: Path) -> Path:
+def build_wheel(
+    series: Series, source: WheelSource, patches: Sequence[Patch], folder: Path
+) -> Path:
     replaced = patched_package(series, source, patches)
-    print(f"Applied {len(patches)} patches to torch {source.version()}", file=sys.stderr)
+    print(
+        f"Applied {len(patches)} patches to torch {source.version()}", file=sys.stderr
+    )
     version, metadata = _labelled_metadata(source, series.release)
     replaced[f"{source.dist_info}/METADATA"] = metadata
-    old_prefix, new_prefix = source.dist_info.removesuffix("dist-info"), f"torch-{version}."
+    old_prefix, new_prefix = (
+        source.dist_info.removesuffix("dist-info"),
+        f"torch-{version}.",
+    )
 
     def renamed(name: str) -> str:
-        return new_prefix + name.removeprefix(old_prefix) if name.startswith(old_prefix) else name
+        return (
+            new_prefix + name.removeprefix(old_prefix)
+            if name.startswith(old_prefix)
+            else name
+        )
 
     recorded, record_name = source.record(), f"{source.dist_info}/RECORD"
     members = [name for name in source.members() if not name.startswith(record_name)]
     lost = {name for name in recorded if name.startswith("torch/") and recorded[name]}
-    if lost := {name for name in lost.difference(members) if not name.endswith((".pyc", "/"))}:
+    if lost := {
+        name for name in lost.difference(members) if not name.endswith((".pyc", "/"))
+    }:
         raise _not_as_recorded(source, min(lost))
 
     record = io.StringIO()

@@ -23,7 +23,9 @@ from flexfork.upstream import TorchFolder, Upstream
 
 
 _CHUNK = 1 << 20
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+_LOCAL_HEADER = struct.Struct(
+    "<26xHH"
+)  # ends with the lengths of the name and the extra field
 _DATA_DESCRIPTOR_FLAG = 0x08
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
 
@@ -50,7 +52,9 @@ class WheelSource(Upstream):
     def open(self, name: str) -> IO[bytes]: ...
 
     @abstractmethod
-    def copy_member(self, name: str, target: zipfile.ZipFile, new_name: str) -> None: ...
+    def copy_member(
+        self, name: str, target: zipfile.ZipFile, new_name: str
+    ) -> None: ...
 
     @abstractmethod
     def tags(self) -> str:
@@ -59,12 +63,16 @@ class WheelSource(Upstream):
     def metadata_file(self, name: str) -> bytes:
         content = self.read(f"{self.dist_info}/{name}")
         if content is None:
-            raise FlexforkError(f"{self.location} has no {name} file. Use an upstream build.")
+            raise FlexforkError(
+                f"{self.location} has no {name} file. Use an upstream build."
+            )
         return content
 
     def record(self) -> dict[str, str]:
         """Each file's hash, as upstream recorded it."""
-        rows = csv.reader(self.metadata_file("RECORD").decode(errors="replace").splitlines())
+        rows = csv.reader(
+            self.metadata_file("RECORD").decode(errors="replace").splitlines()
+        )
         return {row[0]: row[1] for row in rows if len(row) == 3}
 
     def measure(self, name: str) -> tuple[str, int]:
@@ -78,17 +86,23 @@ class WheelSource(Upstream):
 
     def _declared_tags(self) -> str:
         lines = self.metadata_file("WHEEL").decode().splitlines()
-        tags = [line.split()[1].split("-") for line in lines if line.startswith("Tag: ")]
+        tags = [
+            line.split()[1].split("-") for line in lines if line.startswith("Tag: ")
+        ]
         return "-".join(".".join(dict.fromkeys(part)) for part in zip(*tags))
 
 
 class WheelFile(WheelSource):
-    def __init__(self, location: Path, archive: zipfile.ZipFile, raw: IO[bytes]) -> None:
+    def __init__(
+        self, location: Path, archive: zipfile.ZipFile, raw: IO[bytes]
+    ) -> None:
         self.location, self._archive, self._raw = location, archive, raw
         self._members: dict[str, zipfile.ZipInfo] = {}
         for member in archive.infolist():
             name = member.filename
-            if not stays_inside(name.removesuffix("/")) or stat.S_ISLNK(member.external_attr >> 16):
+            if not stays_inside(name.removesuffix("/")) or stat.S_ISLNK(
+                member.external_attr >> 16
+            ):
                 raise FlexforkError(
                     f"{location} has the member {name!r}, which could land outside the tree. "
                     "Do not install this wheel; download torch again."
@@ -100,7 +114,9 @@ class WheelFile(WheelSource):
         folders = {name.partition("/")[0] for name in self._members}
         infos = [name for name in folders if name.endswith(".dist-info")]
         if len(infos) != 1 or not infos[0].startswith("torch-"):
-            raise FlexforkError(f"{location} is not a wheel of torch. Name one with --from.")
+            raise FlexforkError(
+                f"{location} is not a wheel of torch. Name one with --from."
+            )
         self.dist_info = infos[0]
 
     def read(self, name: str) -> bytes | None:
@@ -139,13 +155,20 @@ class WheelFile(WheelSource):
 class InstalledWheel(TorchFolder, WheelSource):
     """The wheel that an installed torch came from, put together again from its RECORD."""
 
-    _WRITTEN_BY_INSTALLERS = ("INSTALLER", "REQUESTED", "direct_url.json", "uv_cache.json")
+    _WRITTEN_BY_INSTALLERS = (
+        "INSTALLER",
+        "REQUESTED",
+        "direct_url.json",
+        "uv_cache.json",
+    )
 
     def __init__(self, location: Path) -> None:
         super().__init__(location)
         infos = list(location.glob("torch-*.dist-info"))
         if len(infos) != 1:
-            raise FlexforkError(f"the torch in {location} is not from a wheel. Use --from WHEEL.")
+            raise FlexforkError(
+                f"the torch in {location} is not from a wheel. Use --from WHEEL."
+            )
         self.dist_info = infos[0].name
 
     def members(self) -> list[str]:
@@ -172,7 +195,9 @@ class InstalledWheel(TorchFolder, WheelSource):
 
 
 def _damaged(path: Path, reason: object) -> FlexforkError:
-    return FlexforkError(f"{path} is truncated or damaged ({reason}). Download it again.")
+    return FlexforkError(
+        f"{path} is truncated or damaged ({reason}). Download it again."
+    )
 
 
 @contextmanager
@@ -187,9 +212,23 @@ def open_wheel(path: Path) -> Iterator[WheelFile]:
 @contextmanager
 def download_wheel(base: str) -> Iterator[WheelFile]:
     with scratch_folder() as folder:
-        command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-        command += ["--disable-pip-version-check", "--dest", str(folder), f"torch=={base}"]
-        done = subprocess.run(command, stdout=sys.stderr, stderr=subprocess.PIPE, text=True)
+        command = [
+            sys.executable,
+            "-m",
+            "pip",
+            "download",
+            "--no-deps",
+            "--only-binary=:all:",
+        ]
+        command += [
+            "--disable-pip-version-check",
+            "--dest",
+            str(folder),
+            f"torch=={base}",
+        ]
+        done = subprocess.run(
+            command, stdout=sys.stderr, stderr=subprocess.PIPE, text=True
+        )
         if done.returncode:
             reason = (done.stderr.strip().splitlines() or ["no reason given"])[-1]
             raise FlexforkError(

@@ -17,7 +17,12 @@ BASE_TAG = "base"
 
 _STATE_FILE = ".git/flexfork.json"
 _EDITABLE = (".py", ".pyi", ".jinja", ".yaml", ".thrift")
-_UNFINISHED_OPERATIONS = ("rebase-merge", "rebase-apply", "MERGE_HEAD", "CHERRY_PICK_HEAD")
+_UNFINISHED_OPERATIONS = (
+    "rebase-merge",
+    "rebase-apply",
+    "MERGE_HEAD",
+    "CHERRY_PICK_HEAD",
+)
 
 
 @dataclass
@@ -34,7 +39,9 @@ class State:
     @classmethod
     def load(cls, folder: Path) -> "State":
         if not is_workspace(folder):
-            raise FlexforkError(f"{folder} is not a workspace. Make one with `flexfork edit`.")
+            raise FlexforkError(
+                f"{folder} is not a workspace. Make one with `flexfork edit`."
+            )
         return cls(**json.loads((folder / _STATE_FILE).read_text()))
 
 
@@ -48,7 +55,9 @@ def default_folder(series: Series, base: str) -> Path:
 
 def require_clean(folder: Path) -> None:
     if any((folder / ".git" / name).exists() for name in _UNFINISHED_OPERATIONS):
-        raise FlexforkError(f"a rebase or merge is under way in {folder}. Finish or abort it.")
+        raise FlexforkError(
+            f"a rebase or merge is under way in {folder}. Finish or abort it."
+        )
     if changes := git(folder, "status", "--porcelain").decode().splitlines():
         raise FlexforkError(
             f"{folder} has uncommitted work ({', '.join(line[3:] for line in changes)}). "
@@ -59,8 +68,14 @@ def require_clean(folder: Path) -> None:
 def create_workspace(series: Series, upstream: Upstream, folder: Path) -> None:
     base = upstream.require_stock(series)
     if folder.exists() and any(folder.iterdir()):
-        raise FlexforkError(f"{folder} exists and is not a workspace. Choose another folder.")
-    ported = [patch for patch in series.patches if (series.root / patch.diff_path(base)).is_file()]
+        raise FlexforkError(
+            f"{folder} exists and is not a workspace. Choose another folder."
+        )
+    ported = [
+        patch
+        for patch in series.patches
+        if (series.root / patch.diff_path(base)).is_file()
+    ]
     pristine_inputs(series, upstream, ported)
     with staged(folder) as stage:
         for name in upstream.names():
@@ -95,15 +110,17 @@ def rebuild_workspace(series: Series, folder: Path) -> None:
 
 
 def _commit_series(series: Series, base: str, folder: Path) -> None:
-    files = {}
+    files: dict[str, str] = {}
     for patch in series.patches:
         files |= _commit_patch(series, patch, base, folder)
     State(base, git_text(folder, "rev-parse", "HEAD"), files).save(folder)
 
 
-def _commit_patch(series: Series, patch: Patch, base: str, folder: Path) -> dict[str, str]:
+def _commit_patch(
+    series: Series, patch: Patch, base: str, folder: Path
+) -> dict[str, str]:
     """Files that do not exist yet are left out: the workspace is where they get written."""
-    files = {}
+    files: dict[str, str] = {}
     diff_path = patch.diff_path(base)
     if patch.has_diff(base) and (series.root / diff_path).is_file():
         diff = series.read(diff_path)
@@ -128,7 +145,9 @@ def working_files(series: Series, folder: Path) -> dict[str, bytes]:
     An overlay module comes from the project unless the workspace has changed it.
     """
     state = State.load(folder)
-    listed = git(folder, "diff", "--name-only", "--no-renames", "--diff-filter=d", "-z", BASE_TAG)
+    listed = git(
+        folder, "diff", "--name-only", "--no-renames", "--diff-filter=d", "-z", BASE_TAG
+    )
     listed += git(folder, "ls-files", "--others", "--exclude-standard", "-z")
     names = [name for name in listed.decode().split("\0") if name.startswith("torch/")]
     files = {name: (folder / name).read_bytes() for name in names}
@@ -136,5 +155,7 @@ def working_files(series: Series, folder: Path) -> dict[str, bytes]:
         for name, source in patch.modules(state.base).items():
             if name not in files or blob_id(files[name]) == state.files.get(source):
                 files[name] = series.read(source)
-    files[STAMP_PATH] = Stamp.of([patch.name for patch in series.patches], files).source()
+    files[STAMP_PATH] = Stamp.of(
+        [patch.name for patch in series.patches], files
+    ).source()
     return files

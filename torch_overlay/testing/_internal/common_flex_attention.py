@@ -87,11 +87,16 @@ def document_ids(device: str | torch.device, *cuts: int, length: int = 256) -> T
 
 
 def assert_near(
-    actual: Tensor, expected: Tensor, name: str = "out", dtype: torch.dtype | None = None
+    actual: Tensor,
+    expected: Tensor,
+    name: str = "out",
+    dtype: torch.dtype | None = None,
 ) -> None:
     """Allows the rounding error of ``dtype``, by default that of ``actual``."""
     expected = expected.detach().double()
-    magnitude = expected.nan_to_num(0.0, 0.0, 0.0).abs().max() if expected.numel() else 0
+    magnitude = (
+        expected.nan_to_num(0.0, 0.0, 0.0).abs().max() if expected.numel() else 0
+    )
     torch.testing.assert_close(
         actual.detach().double(),
         expected,
@@ -114,6 +119,8 @@ def assert_near_with_grads(
         assert_near(*pair, f"output {i}", dtype)
     cotangents = [torch.randn_like(out) for out in actual]
     grads = torch.autograd.grad(actual, inputs, cotangents)
-    expected_grads = torch.autograd.grad(expected, inputs, [c.double() for c in cotangents])
+    expected_grads = torch.autograd.grad(
+        expected, inputs, [c.double() for c in cotangents]
+    )
     for i, pair in enumerate(zip(grads, expected_grads)):
         assert_near(*pair, f"gradient of input {i}", dtype)
