@@ -21,7 +21,8 @@ def pytest_command(series: Series, default_tests: Sequence[str]) -> list[str]:
             f"the tests need more packages: pip install {' '.join(missing)}"
         )
     command = [sys.executable, "-m", "pytest", "-p", "flexfork.pytest_plugin"]
-    command += [f"--rootdir={series.root}"]
+    # pytest's log capture would bury each failure under torch's empty trace records.
+    command += ["-p", "no:logging", f"--rootdir={series.root}"]
     if not series.is_checkout:
         command += ["-p", "no:cacheprovider"]
     return command + [
