@@ -5,6 +5,7 @@ compute, though not what Triton's compiler makes of them. It has no bfloat16.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -63,7 +64,8 @@ def _numpy_libdevice() -> SimpleNamespace:
             dtype = tl.int1 if data.dtype == bool else args[0].dtype
             shape = list(args[0].shape)
             return tl.tensor(
-                TensorHandle(data, dtype), tl.block_type(dtype, shape) if shape else dtype
+                TensorHandle(data, dtype),
+                tl.block_type(dtype, shape) if shape else dtype,
             )
 
         return call
@@ -76,10 +78,15 @@ def _numpy_libdevice() -> SimpleNamespace:
 def interpreted_triton() -> Iterator[None]:
     """As ``triton_templates``, and runs the kernels."""
     import triton.language as tl
+    from triton.language.semantic import TritonSemantic
     from triton.runtime import interpreter, JITFunction
 
+    @functools.cache
+    def rewrite(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return interpreter.InterpretedFunction(fn).rewrite()
+
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+        return rewrite(function.fn)(*args, **kwargs)
 
     def patch_tensor(tensor: Any, scope: Any) -> None:
         # Its own __index__ takes int() of a 1-D array, which NumPy 2.4 refuses.
@@ -95,6 +102,10 @@ def interpreted_triton() -> Iterator[None]:
         # Triton's library was imported for compiling, and a stock call would patch it for good.
         mock.patch.object(JITFunction, "__call__", call),
         mock.patch.object(interpreter.InterpretedFunction, "__call__", call),
+        # Its overflow checks are slow, and only report in debug mode.
+        mock.patch.object(
+            TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None
+        ),
         contextlib.ExitStack() as stack,
         np.errstate(all="ignore"),
     ):
