@@ -136,6 +136,17 @@ class _RankMap(Sequence[int]):
         last = start + sum((size - 1) * stride for size, stride in dims)
         return start if last < self._length else None
 
+    def own_group(self, dims: _Dims, rank: int) -> tuple[int, list[list[int]], int]:
+        """Of all groups over ``dims``: how many precede, which hold, how many follow ``rank``."""
+        count = self._length // math.prod(size for size, _ in dims)
+        start = self.start_of(dims, rank)
+        if start is None:
+            return count, [], 0
+        before = start
+        for size, stride in sorted(dims, key=lambda dim: -dim[1]):
+            before = before // (size * stride) * stride + before % stride
+        return before, self.take(start, dims, (1, -1)).tolist(), count - before - 1
+
     def coordinate_of(
         self, start: int, dims: _Dims, shape: tuple[int, ...], rank: int
     ) -> tuple[int, ...] | None:
