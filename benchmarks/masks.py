@@ -1,0 +1,218 @@
+"""Times create_block_mask on common masks, beside evaluating every pair as stock torch does.
+
+Each figure is a median, and each mask is checked against stock's wherever stock fits in memory.
+"""
+
+import argparse
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import (
+    _convert_mask_to_block_mask,
+    _create_sparse_block_from_block_mask,
+    and_masks,
+    BlockMask,
+    create_block_mask,
+    create_mask,
+    or_masks,
+)
+
+
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+MIB = 2**20
+
+
+def make_masks(length: int, device: str) -> dict[str, MaskMod]:
+    # Documents have log-normal lengths, with a median of 2,000 tokens.
+    normal = torch.randn(length // 256 + 8, generator=torch.Generator().manual_seed(0))
+    sizes = torch.exp(7.6 + normal).long().clamp(min=16)
+    offsets = sizes.cumsum(0).to(device)
+    positions = torch.arange(length, device=device)
+    ids = torch.searchsorted(offsets, positions, right=True).int()[None]
+    unsorted = ids * 7919 % 10007
+    padded = ids.where(positions < length * 0.9, -1)
+    prefix = torch.tensor([length // 5], device=device)
+    width, half = math.isqrt(length), length // 2
+
+    def causal(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return q >= kv
+
+    def window(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return (q >= kv) & (q - kv < 1024)
+
+    def document(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return (q >= kv) & (ids[b, q] == ids[b, kv])
+
+    def by_offsets(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        first, second = (torch.searchsorted(offsets, x, right=True) for x in (q, kv))
+        return (q >= kv) & (first == second)
+
+    def with_padding(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return (q >= kv) & (padded[b, q] == padded[b, kv]) & (padded[b, kv] >= 0)
+
+    def neighbourhood(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        rows, columns = q // width - kv // width, q % width - kv % width
+        return (rows.abs() <= 6) & (columns.abs() <= 6)
+
+    def block_diffusion(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        q_clean, kv_clean = q >= half, kv >= half
+        q_block, kv_block = q % half // 16, kv % half // 16
+        own = (q_block == kv_block) & (q_clean == kv_clean)
+        noisy_to_clean = (q_block > kv_block) & kv_clean & ~q_clean
+        return own | noisy_to_clean | (q_block >= kv_block) & kv_clean & q_clean
+
+    return {
+        "causal": causal,
+        "sliding-window": window,
+        "prefix-lm": or_masks(causal, lambda b, h, q, kv: kv < prefix[b]),
+        "document": document,
+        "document-offsets": by_offsets,
+        "document-unsorted": lambda b, h, q, kv: unsorted[b, q] == unsorted[b, kv],
+        "document-padded": with_padding,
+        "chunked": lambda b, h, q, kv: (q >= kv) & (q // 2000 == kv // 2000),
+        "dilated": lambda b, h, q, kv: ((q - kv).abs() < 2048) & ((q - kv) % 4 == 0),
+        "sink-tokens": lambda b, h, q, kv: (q >= kv) & ((kv < 4) | (q - kv < 1024)),
+        "neighbourhood": neighbourhood,
+        "block-diffusion": block_diffusion,
+        "document-window": and_masks(document, window),
+        # No interval rule applies, so every block is sampled and half are evaluated.
+        "no-rule": lambda b, h, q, kv: (q ^ kv) >= half,
+    }
+
+
+def stock(mask_mod: MaskMod, length: int, device: str) -> BlockMask:
+    """The body of stock torch's create_block_mask."""
+    dense = create_mask(mask_mod, 1, 1, length, length, device)
+    blocks = _convert_mask_to_block_mask(dense, separate_full_blocks=True)
+    return _create_sparse_block_from_block_mask(blocks, mask_mod, (length, length))
+
+
+def tables(mask: BlockMask) -> list[Tensor]:
+    return [x for x in mask.as_tuple() if isinstance(x, Tensor)]
+
+
+def seconds(build: Callable[[], BlockMask], device: str) -> float:
+    # The CPU is timed on one thread, by the time that it spends on this process.
+    clock = time.process_time if device == "cpu" else time.perf_counter
+    start = clock()
+    build()
+    if device != "cpu":
+        torch.cuda.synchronize()
+    return clock() - start
+
+
+def milliseconds(
+    builds: dict[str, Callable[[], BlockMask]], device: str, budget: float
+) -> dict[str, float]:
+    """Takes turns, so that a drift in the machine's speed touches all alike."""
+    times: dict[str, list[float]] = {name: [] for name in builds}
+    while running := [name for name in builds if sum(times[name]) < budget]:
+        for name in running:
+            times[name].append(seconds(builds[name], device))
+    return {name: 1e3 * statistics.median(each) for name, each in times.items()}
+
+
+def peak_mib(build: Callable[[], BlockMask], device: str) -> float:
+    """The most memory held during a call, the result included."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        build()
+        return (torch.cuda.max_memory_allocated() - before) / MIB
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        build()
+    events = [
+        e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
+    ]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events)) / MIB
+
+
+def measure(mask_mod: MaskMod, length: int, args: argparse.Namespace) -> list[str]:
+    device = args.device
+    ours = functools.partial(create_block_mask, mask_mod, 1, 1, length, length, device)
+    builds: dict[str, Callable[[], BlockMask]] = {"ours": ours}
+    first = seconds(ours, device)
+    if length <= args.stock_up_to:
+        builds["stock"] = functools.partial(stock, mask_mod, length, device)
+    if args.compiled:
+        torch.compiler.reset()
+        compiled = torch.compile(stock, dynamic=False)
+        builds["compiled"] = functools.partial(compiled, mask_mod, length, device)
+    for name in builds.keys() - {"ours"}:
+        if not all(map(torch.equal, tables(ours()), tables(builds[name]()))):
+            raise AssertionError(f"the mask differs from the {name} one")
+
+    ms = milliseconds(builds, device, args.seconds)
+    cells = [f"{first * 1e3:.1f}", f"{ms['ours']:.2f}"]
+    for name in ("stock", "compiled"):
+        cells += (
+            [f"{ms[name]:.2f}", f"{ms[name] / ms['ours']:.1f}"]
+            if name in ms
+            else ["-"] * 2
+        )
+    result = sum(x.nbytes for x in tables(ours())) / MIB
+    return [*cells, f"{result:.1f}", f"{peak_mib(ours, device) - result:.1f}"]
+
+
+def main() -> None:
+    names = list(make_masks(128, "cpu"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
+    parser.add_argument(
+        "--masks",
+        nargs="+",
+        choices=names,
+        default=names[:-1],
+        metavar="MASK",
+        help=f"any of {', '.join(names)} (default: all but the last)",
+    )
+    parser.add_argument("--lengths", nargs="+", type=int, default=[1024, 8192, 131072])
+    parser.add_argument(
+        "--stock-up-to",
+        type=int,
+        default=8192,
+        metavar="LENGTH",
+        help="stock takes 10 to 26 bytes for each pair (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--compiled",
+        action="store_true",
+        help="also time stock under torch.compile, which compiles for each row",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=0.1,
+        help="time spent on each figure (default: %(default)s)",
+    )
+    args = parser.parse_args()
+
+    if args.device == "cpu":
+        torch.set_num_threads(1)
+    print(
+        torch.__version__,
+        "CPU" if args.device == "cpu" else torch.cuda.get_device_name(),
+    )
+    header = (
+        "tokens,first ms,ms,stock ms,ratio,compiled ms,ratio,result MiB,working MiB"
+    )
+    show = lambda name, cells: print(
+        f"{name:17}", *(f"{c:>11}" for c in cells), flush=True
+    )
+    show("mask", header.split(","))
+    for length in args.lengths:
+        masks = make_masks(length, args.device)
+        for name in args.masks:
+            show(name, [length, *measure(masks[name], length, args)])
+
+
+if __name__ == "__main__":
+    main()

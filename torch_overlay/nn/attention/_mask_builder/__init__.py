@@ -1,0 +1,111 @@
+"""Builds the tables of a BlockMask without evaluating every pair of tokens at once."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from .chunks import Box, CHUNK_BYTES
+from .classify import by_calling, by_evaluating, ByBounding, Grid, PARTIAL
+from .program import BATCH, HEAD, KEY, Program, QUERY
+from .tables import make_tables
+from .trace import trace
+
+
+# Up to this many pairs, tracing the function gains nothing.
+_MIN_PAIRS = 1 << 18
+# Up to this many pairs, evaluating them all is quicker than bounding them.
+_MIN_PAIRS_TO_BOUND = {"cpu": 1 << 19, "cuda": 1 << 26}
+
+
+def build_tables(
+    mask_mod: Callable[..., Tensor],
+    lengths: tuple[int, int, int, int],
+    block_size: tuple[int, int],
+    device: Any,
+    separate_full_blocks: bool = True,
+    compact: bool = False,
+) -> list[Tensor | None] | None:
+    """The eight tensors of a BlockMask, in the order of its constructor.
+
+    ``lengths`` is ``(B, H, Q_LEN, KV_LEN)``. Returns None where the caller should evaluate
+    the dense mask: if that is tiny, or if the work must not depend on tensors' values.
+    """
+    if torch.compiler.is_compiling():
+        return None
+    if not all(type(n) is int and n > 0 for n in (*lengths, *block_size)):
+        return None
+    if math.prod(lengths) <= _MIN_PAIRS and not compact:
+        return None
+    # Dynamo may be compiling the frames below a graph break. Importing it takes a second.
+    build = _build_without_dynamo if "torch._dynamo" in sys.modules else _build
+    return build(mask_mod, lengths, block_size, device, separate_full_blocks, compact)
+
+
+def _eager_device(device: Any) -> torch.device | None:
+    """The device with its index, if tensors on it have values that can be read now."""
+    if (
+        torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or get_proxy_mode() is not None
+    ):
+        return None
+    probe = torch.empty(0, device=device)
+    if type(probe) is not Tensor or probe.device.type not in _MIN_PAIRS_TO_BOUND:
+        return None
+    if probe.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    return probe.device
+
+
+def _build(
+    mask_mod: Callable[..., Tensor],
+    lengths: tuple[int, int, int, int],
+    block_size: tuple[int, int],
+    device: Any,
+    separate_full_blocks: bool,
+    compact: bool,
+) -> list[Tensor | None] | None:
+    device = _eager_device(device)
+    if device is None:
+        return None
+    nodes, output, foreign = trace(mask_mod, device)
+    if foreign:
+        return None
+
+    grid = Grid(lengths, (1, 1, *block_size), device)
+    classify: Callable[[Box], Tensor]
+    if output is None:
+        planes = list(lengths[:2])
+        classify = functools.partial(by_calling, mask_mod, grid)
+    else:
+        planes = [lengths[axis] if axis in output.axes else 1 for axis in (BATCH, HEAD)]
+        program = Program(nodes, [output])
+        if (
+            math.prod((*planes, *lengths[2:])) <= _MIN_PAIRS_TO_BOUND[device.type]
+            and program.memory(grid.tile) <= CHUNK_BYTES[device.type]
+        ):
+            classify = functools.partial(by_evaluating, program, grid)
+        else:
+            classify = ByBounding(nodes, output, grid)
+
+    def states(box: Box) -> Tensor:
+        result = classify(box)
+        # A block that reaches past the last token is never full.
+        for axis in (QUERY, KEY):
+            if box[axis].stop * grid.block[axis] > lengths[axis]:
+                result.select(axis, -1).clamp_(max=PARTIAL)
+        return result
+
+    with torch.no_grad():
+        return make_tables(
+            states, grid.shape, planes, device, separate_full_blocks, compact
+        )
+
+
+_build_without_dynamo = torch._disable_dynamo(_build)

@@ -1,0 +1,135 @@
+"""Turns the states of blocks into a BlockMask's counts and index tables."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .chunks import Box, CHUNK_BYTES, chunks, sizes_of
+from .classify import EMPTY, FULL, PARTIAL
+
+
+# The states that are held at once: a million tokens in blocks of 128.
+_PANEL_BLOCKS = 1 << 26
+_BYTES_PER_ENTRY = 16
+
+
+class _Table:
+    """The lists of one kind of block, for each row of queries or each column of keys."""
+
+    indices: Tensor
+
+    def __init__(
+        self,
+        state: int | None,
+        transposed: bool,
+        shape: Sequence[int],
+        device: torch.device,
+    ) -> None:
+        self.state, self.transposed = state, transposed
+        self.length = shape[2 if transposed else 3]
+        rows = shape[3 if transposed else 2]
+        self.counts = torch.empty((*shape[:2], rows), dtype=torch.int32, device=device)
+
+    def allocate(self, width: int) -> None:
+        self.indices = self.counts.new_empty((*self.counts.shape, width))
+
+    def count(self, place: Box, listed: Tensor) -> None:
+        self.counts[place] = listed.sum(-1, dtype=torch.int32)
+
+    def fill(self, place: Box, listed: Tensor) -> None:
+        """Lists blocks as a stable sort would: the chosen ones, then the others."""
+        width = self.indices.size(-1)
+        others = ~listed[..., :width]
+        if width < self.length:
+            counts = self.counts[place][: listed.size(0), : listed.size(1), :, None]
+            others &= others.cumsum(-1, dtype=torch.int32) <= width - counts
+        # Each row now has exactly `width` entries.
+        entries = torch.cat((listed, others), -1).flatten()
+        columns = entries.nonzero_static(size=others.numel()).view(others.shape)
+        if width < self.length:
+            columns %= self.length + width
+        self.indices[place] = columns.remainder_(self.length)
+
+    def parts(
+        self, box: Box, states: Tensor, planes: Sequence[int]
+    ) -> Iterator[tuple[Box, Tensor]]:
+        """The whole rows among ``states``, in chunks, with their place in the table."""
+        if self.transposed:
+            box, states = (*box[:2], box[3], box[2]), states.mT
+        if states.size(-1) != self.length:
+            return
+        memory = lambda sizes: math.prod(sizes) * self.length * _BYTES_PER_ENTRY
+        for chunk in chunks(
+            states.shape[:3], memory, 2 * CHUNK_BYTES[states.device.type]
+        ):
+            place = [
+                slice(b.start + c.start, b.start + c.stop) for b, c in zip(box, chunk)
+            ]
+            place[:2] = [p if n > 1 else slice(None) for p, n in zip(place, planes)]
+            part = states[chunk].contiguous()
+            yield (
+                tuple(place),
+                part != EMPTY if self.state is None else part == self.state,
+            )
+
+
+def _panels(shape: Sequence[int]) -> list[Box]:
+    """Boxes among which every row lies whole in one, and so does every column."""
+    b, h, rows, columns = shape
+    by_row = chunks((b, h, rows), lambda n: math.prod(n) * columns, _PANEL_BLOCKS)
+    panels = [(*box, slice(0, columns)) for box in by_row]
+    if sizes_of(panels[0])[2] < rows:
+        by_column = chunks(
+            (b, h, columns), lambda n: math.prod(n) * rows, _PANEL_BLOCKS
+        )
+        panels += [(*box[:2], slice(0, rows), box[2]) for box in by_column]
+    return panels
+
+
+def make_tables(
+    classify: Callable[[Box], Tensor],
+    shape: Sequence[int],
+    planes: Sequence[int],
+    device: torch.device,
+    separate_full_blocks: bool,
+    compact: bool,
+) -> list[Tensor | None]:
+    """The eight tensors of a BlockMask of ``shape`` blocks, in the constructor's order.
+
+    ``planes`` is the number of batches and of heads to classify: 1 where all are alike.
+    """
+    kinds = (PARTIAL, FULL) if separate_full_blocks else (None,)
+    tables = [
+        _Table(kind, flip, shape, device) for flip in (False, True) for kind in kinds
+    ]
+    panels = _panels((*planes, *shape[2:]))
+    only_panel = classify(panels[0]) if len(panels) == 1 else None
+
+    def sweep(*steps: Callable[[_Table, Box, Tensor], None]) -> None:
+        for box in panels:
+            states = classify(box) if only_panel is None else only_panel
+            for table in tables:
+                for place, listed in table.parts(box, states, planes):
+                    for step in steps:
+                        step(table, place, listed)
+            del states
+
+    if compact:
+        sweep(_Table.count)
+        widths = torch.stack([table.counts.max() for table in tables]).tolist()
+        for table, width in zip(tables, widths):
+            table.allocate(max(width, 1))
+        sweep(_Table.fill)
+    else:
+        for table in tables:
+            table.allocate(table.length)
+        sweep(_Table.count, _Table.fill)
+
+    result: list[Tensor | None] = []
+    for table in tables:
+        result += (table.counts, table.indices)
+        if not separate_full_blocks:
+            result += (None, None)
+    return result
