@@ -1,0 +1,84 @@
+# Owner(s): ["oncall: distributed"]
+
+import torch
+import torch.distributed as dist
+from torch._inductor.codecache import BypassFxGraphCache
+from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx._graph_pickler import GraphPickler, Options
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.passes.regional_inductor import regional_inductor
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_traced_graphs import (
+    calls,
+    fake_ranks,
+    region,
+    run,
+    trace,
+)
+from torch.testing._internal.common_utils import run_tests, TestCase
+
+
+c10d = torch.ops._c10d_functional
+
+
+def gather(shard):
+    name = dist.group.WORLD.group_name
+    return c10d.wait_tensor(c10d.all_gather_into_tensor(shard, 2, name))
+
+
+def model(x, *shards):
+    for shard in shards:
+        x = x @ gather(shard).t()
+        with region():
+            x = x.sin()
+    return x
+
+
+def reloaded(gm):
+    gm = GraphPickler.loads(
+        GraphPickler.dumps(gm), FakeTensorMode(shape_env=ShapeEnv())
+    )
+    gm.recompile()
+    return gm
+
+
+class TestGraphPicklerCollectives(TestCase):
+    def _inputs(self, device):
+        return [torch.randn(rows, 4, device=device) for rows in (4, 2, 2)]
+
+    def test_collectives_pass_the_default_filter(self, device):
+        with fake_ranks(2):
+            inputs = self._inputs(device)
+            self.assertEqual(
+                run(reloaded(trace(model, *inputs)), *inputs), model(*inputs)
+            )
+
+    def test_bucketed_and_compiled_graph_survives(self, device):
+        with fake_ranks(2):
+            inputs = self._inputs(device)
+            gm = trace(model, *inputs)
+            manual_overlap_bucketing(
+                gm, ["all"], module_stack_fn=lambda _: [("all", object)]
+            )
+            gm = reloaded(regional_inductor(gm))
+            self.assertEqual(
+                calls(gm, torch.ops.aten.sin, c10d.all_gather_into_tensor), []
+            )
+            self.assertEqual(run(gm, *inputs), model(*inputs))
+
+    def test_filter_for_compile_workers_refuses_collectives(self, device):
+        from torch.fx._graph_pickler import _ops_filter_local
+
+        with fake_ranks(2):
+            gm = trace(model, *self._inputs(device))
+        with self.assertRaisesRegex(BypassFxGraphCache, "all_gather_into_tensor"):
+            GraphPickler.dumps(gm, Options(ops_filter=_ops_filter_local))
+
+
+instantiate_device_type_tests(
+    TestGraphPicklerCollectives, globals(), only_for=("cpu", "cuda")
+)
+
+if __name__ == "__main__":
+    run_tests()

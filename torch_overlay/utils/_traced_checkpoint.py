@@ -1,0 +1,130 @@
+"""What ``checkpoint`` needs when ``make_fx`` records its recomputation into the graph."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.fx.traceback as fx_traceback
+import torch.utils._pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def is_recomputation_traced() -> bool:
+    """True under plain ``make_fx``, where no partitioner follows to act on tags."""
+    keys = torch._C._TorchDispatchModeKey
+    if torch._C._get_dispatch_mode(keys.PROXY) is None:
+        return False
+    if torch._C._get_dispatch_mode(keys.FUNCTIONAL) or torch.compiler.is_exporting():
+        return False
+    # AOTAutograd defers saved-tensor hooks, and with them the recomputation.
+    # The flag has no getter.
+    hooks_are_deferred = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
+    torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_are_deferred)
+    return not hooks_are_deferred
+
+
+def _is_random(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+        return False
+    # Fused attention is tagged as random even without dropout.
+    for i, argument in enumerate(func._schema.arguments):
+        if argument.name == "dropout_p":
+            default = (kwargs or {}).get(argument.name, argument.default_value)
+            return (args[i] if i < len(args) else default) != 0
+    return True
+
+
+def is_replayed(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+) -> bool:
+    """Whether selective checkpointing must leave this call to the modes below."""
+    return _is_random(func, args, kwargs) and is_recomputation_traced()
+
+
+def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    return [
+        args[i] if i < len(args) else kwargs[argument.name]
+        for i, argument in enumerate(func._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def _clone(tensors: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, torch.clone, tensors)
+
+
+class _RandomOpMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __init__(self, draws: list[tuple[Any, Any, Any]]) -> None:
+        super().__init__()
+        self.draws = draws
+
+
+class _RecordRandomOps(_RandomOpMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        out = func(*args, **kwargs)
+        if _is_random(func, args, kwargs):
+            written = _written(func, args, kwargs)
+            # Copies, since the region may go on to write to them.
+            self.draws.append((func, _clone(out), _clone(written)))
+        return out
+
+
+class _ReplayRandomOps(_RandomOpMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not _is_random(func, args, kwargs):
+            return func(*args, **kwargs)
+        if not self.draws or self.draws[0][0] is not func:
+            raise RuntimeError(
+                f"The recomputation of a checkpointed function calls {func} where its "
+                "forward did not. The function must run the same operators both times."
+            )
+        _, out, written = self.draws.pop(0)
+        targets = _written(func, args, kwargs)
+        for target, value in zip(*map(pytree.tree_leaves, (targets, written))):
+            target.copy_(value)
+        returns = func._schema.returns
+        if returns and returns[0].alias_info is not None:
+            return targets[0]
+        return _clone(out)
+
+
+class TracedCheckpoint:
+    """Carries a forward's random numbers and annotations over to its recomputation.
+
+    A graph does not record that the generator's state was restored, so it would draw
+    new numbers for the recomputation. It keeps the forward's instead.
+    """
+
+    def __init__(self, is_partitioned: bool = False) -> None:
+        self._is_traced = not is_partitioned and is_recomputation_traced()
+        self._draws: list[tuple[Any, Any, Any]] = []
+        self._annotations = dict(fx_traceback.get_current_meta().get("custom") or {})
+
+    def forward(self) -> contextlib.AbstractContextManager[Any]:
+        if not self._is_traced:
+            return contextlib.nullcontext()
+        return _RecordRandomOps(self._draws)
+
+    @contextlib.contextmanager
+    def recomputation(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._is_traced:
+                stack.enter_context(_ReplayRandomOps(list(self._draws)))
+                if self._annotations:
+                    active = fx_traceback.get_current_meta().get("custom") or {}
+                    annotations = {**self._annotations, **active}
+                    stack.enter_context(fx_traceback.annotate(annotations))
+            yield
