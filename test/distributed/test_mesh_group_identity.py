@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed import config as dist_config
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor._redistribute import get_redistribute_planner
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_fake_world import fake_world
@@ -124,6 +126,21 @@ class TestMeshGroupIdentity(TestCase):
         with fake_world(4):
             compiled = torch.compile(lambda x: x + x, backend="eager", fullgraph=True)
             self.assertEqual(compiled(x).to_local(), torch.full((2, 2), 2.0))
+
+    @dist_config.patch(compile_on_one_rank=True)
+    def test_graph_compiled_on_one_rank_takes_no_groups_from_an_equal_mesh(self):
+        with fake_world(4):
+            given, captured = (
+                init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
+                for _ in range(2)
+            )
+            inner = captured["b"]
+            trace = make_fx(
+                lambda x, mesh: funcol.all_reduce(x, "sum", inner), tracing_mode="fake"
+            )
+            graph = trace(torch.ones(2), given).graph
+            _, mesh_input = graph.find_nodes(op="placeholder")
+            self.assertEqual(len(mesh_input.users), 0)
 
     def test_disk_cache_tells_groups_apart(self):
         from torch._functorch._aot_autograd.autograd_cache import (

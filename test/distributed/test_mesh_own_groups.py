@@ -70,6 +70,13 @@ class TestMeshOwnGroups(TestCase):
             init_device_mesh("cpu", (2, 4))
         self.assertEqual(barrier.call_count, 6)
 
+    def test_every_rank_joins_each_split_of_a_bound_communicator(self):
+        with fake_world(8), mock.patch.object(c10d, "_get_split_source") as source:
+            dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+            self.assertFalse(c10d._can_skip_new_groups())
+            dist.new_group([1, 2])
+        source.return_value.perform_nocolor_split.assert_called_once()
+
     def test_invalid_rank_in_another_group_raises(self):
         with fake_world(4), self.assertRaisesRegex(ValueError, "world_size"):
             DeviceMesh("cpu", [[0, 1], [2, 4]])

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, total_ordering
 from typing import Any
@@ -83,7 +82,6 @@ class _RankMap(Sequence[int]):
 
     @classmethod
     def arange(cls, length: int) -> "_RankMap":
-        length = operator.index(length)
         return cls((0,), ((length, 1),)) if length > 1 else cls.of(range(length))
 
     @classmethod
@@ -108,7 +106,7 @@ class _RankMap(Sequence[int]):
                 )
             return self._ranks.index(rank) if count else None
 
-        rest, position, indices = rank - self._lowest(), 0, {}
+        rest, position, indices = rank - self._bounds[0], 0, {}
         for size, stride in sorted(self._dims, key=lambda dim: -abs(dim[1])):
             index, rest = divmod(rest, abs(stride))
             if not 0 <= index < size:
@@ -118,14 +116,22 @@ class _RankMap(Sequence[int]):
             position = position * size + indices[stride]
         return None if rest else position
 
-    def _lowest(self) -> int:
-        return min(self._ranks) + sum((n - 1) * min(s, 0) for n, s in self._dims)
+    @cached_property
+    def _bounds(self) -> tuple[int, int]:
+        spans = [(size - 1) * stride for size, stride in self._dims]
+        return (
+            min(self._ranks) + sum(span for span in spans if span < 0),
+            max(self._ranks) + sum(span for span in spans if span > 0),
+        )
+
+    @cached_property
+    def _is_distinct(self) -> bool:
+        return len(set(self._ranks)) == len(self._ranks)
 
     def fits_world(self, world_size: int) -> bool:
         """Whether the ranks are distinct, and all exist in a world of this size."""
-        highest = max(self._ranks) + sum((n - 1) * max(s, 0) for n, s in self._dims)
-        distinct = len(set(self._ranks)) == len(self._ranks)
-        return distinct and self._lowest() >= 0 and highest < world_size
+        lowest, highest = self._bounds
+        return self._is_distinct and lowest >= 0 and highest < world_size
 
     def start_of(self, dims: _Dims, rank: int) -> int | None:
         """Where, of all the meshes over ``dims``, the one that holds ``rank`` starts."""
