@@ -28,6 +28,16 @@ class Gather(torch.nn.Module):
         return sharded.sin().redistribute(placements=[Replicate()]).to_local() + 1
 
 
+class ScaleByShard(torch.nn.Module):
+    def __init__(self, mesh):
+        super().__init__()
+        weight = distribute_tensor(torch.ones(8), mesh, [Shard(0)], src_data_rank=None)
+        self.weight = torch.nn.Parameter(weight)
+
+    def forward(self, x):
+        return x * self.weight.to_local()
+
+
 def check_values_and_gradients(device):
     mesh = init_device_mesh(device, (2,))
     full = torch.randn(4, 4, device=device, requires_grad=True)
@@ -87,19 +97,20 @@ class TestExportFromLocal(TestCase):
             self.assertEqual(torch.export.load(file).module()(x), model(x))
 
     def test_to_local_alone_is_still_traced(self):
-        class AddWeight(torch.nn.Module):
-            def __init__(self, weight):
-                super().__init__()
-                self.weight = torch.nn.Parameter(weight)
-
-            def forward(self, x):
-                return x + self.weight.to_local()
-
         with fake_world(4):
-            mesh = init_device_mesh("cpu", (4,))
-            model = AddWeight(distribute_tensor(torch.ones(8), mesh, [Shard(0)]))
+            model = ScaleByShard(init_device_mesh("cpu", (4,)))
             program = torch.export.export(model, (torch.ones(2),))
             self.assertNotIn("flat_apply", program.graph_module.code)
+
+    def test_to_local_before_from_local_passes_its_gradient(self):
+        with fake_world(4):
+            mesh, x = init_device_mesh("cpu", (4,)), torch.randn(2)
+            model = torch.nn.Sequential(ScaleByShard(mesh), Gather(mesh))
+            grads = [
+                torch.autograd.grad(m(x).sum(), m.get_parameter("0.weight"))[0]
+                for m in (model, torch.export.export(model, (x,)).module())
+            ]
+            self.assertEqual(grads[1].to_local(), grads[0].to_local())
 
 
 class TestExportFromLocalOnRanks(TestCase):

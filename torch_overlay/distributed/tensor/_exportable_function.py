@@ -1,6 +1,5 @@
 """Lets torch.export record each of DTensor's autograd functions as one graph node."""
 
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,6 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 
 _GRAPH_VALUES = (torch.Tensor, torch.SymInt, FakeScriptObject)
-_tracers_with_nodes: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -52,33 +50,55 @@ def _record(tracer: Any, function: type, args: tuple[Any, ...], result: Any) -> 
         track_value=result,
         call_spec_cache_key="dtensor_function",
     )
-    _tracers_with_nodes.add(tracer)
+
+
+@dataclass
+class _TracedCall:
+    function: type
+    args: tuple[Any, ...]
+    result: torch.Tensor
+    node: torch.fx.Node
+
+    def replace_with_node(self, tracer: Any) -> None:
+        with tracer.graph.inserting_before(self.node.next):
+            _record(tracer, self.function, self.args, self.result)
+        self.node.replace_all_uses_with(tracer.unwrap_proxy(self.result).node)
+
+
+def _export_tracer() -> Any:
+    mode = torch._ops._get_dispatch_mode_pre_dispatch(
+        torch._C._TorchDispatchModeKey.PROXY
+    )
+    # Whoever registers the spec as a pytree asks for the traced constructor.
+    if mode is None or DTensorSpec in pytree.SUPPORTED_NODES:
+        return None
+    return mode.tracer
 
 
 class _ExportableFunction(torch.autograd.Function):
     """An autograd function that an exported program calls, and so can differentiate."""
 
-    # Export can trace into a function that builds no DTensor, and can save the result. So
-    # such a function becomes a node only in a graph that already has one.
+    # Export can trace into a function that builds no DTensor, and can then save the program
+    # as it is. So calls of such a function become nodes only once their graph has another.
     builds_dtensor = True
 
     @classmethod
-    def _export_tracer(cls) -> Any:
-        mode = torch._ops._get_dispatch_mode_pre_dispatch(
-            torch._C._TorchDispatchModeKey.PROXY
-        )
-        # Whoever registers the spec as a pytree asks for the traced constructor.
-        if mode is None or DTensorSpec in pytree.SUPPORTED_NODES:
-            return None
-        if cls.builds_dtensor or mode.tracer in _tracers_with_nodes:
-            return mode.tracer
-        return None
-
-    @classmethod
     def apply(cls, *args: Any) -> Any:
-        tracer = cls._export_tracer() if torch.compiler.is_exporting() else None
+        tracer = _export_tracer() if torch.compiler.is_exporting() else None
         if tracer is None:
             return super().apply(*args)
+
+        # None once the graph has a node.
+        traced_calls = vars(tracer).setdefault("_dtensor_traced_calls", [])
+        if traced_calls is not None and not cls.builds_dtensor:
+            result = super().apply(*args)
+            proxy = tracer.unwrap_proxy(result)
+            if isinstance(proxy, torch.fx.Proxy):
+                traced_calls.append(_TracedCall(cls, args, result, proxy.node))
+            return result
+        for call in traced_calls or ():
+            call.replace_with_node(tracer)
+        tracer._dtensor_traced_calls = None
 
         from torch.fx.experimental.proxy_tensor import (
             _temp_remove_pre_dispatch_torch_function_mode,
