@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import numpy as np
+import numpy as np  # type: ignore[import-not-found]
 
 import torch
 from torch._inductor import config
