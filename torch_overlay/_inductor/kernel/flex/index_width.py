@@ -19,7 +19,9 @@ from .lookups import index_extents
 
 aten = torch.ops.aten
 
-_GROWTH = {
+# For any other operator, the sum of the operands' bounds will do.
+_BOUNDS = {
+    aten.remainder: lambda a, b: a if b == 1 else b,  # 1: a divisor of unknown size
     aten.mul: lambda a, b: a * b,
     aten.pow: lambda a, b: a ** sympy.Min(b, 32),
     aten.bitwise_left_shift: lambda a, b: a * 2 ** sympy.Min(b, 32),
@@ -45,9 +47,9 @@ def _may_overflow(graph: fx.Graph, query: TensorBox, key: TensorBox) -> bool:
         if not is_int32 or not any(arg in bounds for arg in node.all_input_nodes):
             continue
         operands = [bound(arg) for arg in node.args]
-        grow = _GROWTH.get(getattr(node.target, "overloadpacket", None))
-        bounds[node] = grow(*operands) if grow else sum(operands)
-        if grow and not V.graph.sizevars.guard_or_false(bounds[node] < 2**31):
+        rule = _BOUNDS.get(getattr(node.target, "overloadpacket", None))
+        bounds[node] = rule(*operands) if rule else sum(operands)
+        if rule and not V.graph.sizevars.guard_or_false(bounds[node] < 2**31):
             return True
     return False
 
