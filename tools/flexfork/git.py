@@ -9,6 +9,11 @@ from pathlib import Path
 from flexfork.errors import FlexforkError
 
 
+# Unrelated patches may add lines near each other, such as imports. git gives up context only
+# where all of it does not match, and `refresh` checks that the series adds up.
+APPLY = ("apply", "-C1")
+
+
 class GitError(FlexforkError):
     pass
 

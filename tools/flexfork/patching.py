@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from flexfork.errors import FlexforkError
 from flexfork.files import scratch_folder, stays_inside, write_tree
-from flexfork.git import blob_id, git, GitError
+from flexfork.git import APPLY, blob_id, git, GitError
 from flexfork.series import Patch, Series
 from flexfork.stamp import labelled_version_module, Stamp, STAMP_PATH, VERSION_PATH
 from flexfork.upstream import Upstream
@@ -66,7 +66,7 @@ def patched_files(
         for patch in patches:
             if patch.has_diff(base):
                 try:
-                    git(folder, "apply", stdin=series.read(patch.diff_path(base)))
+                    git(folder, *APPLY, stdin=series.read(patch.diff_path(base)))
                 except GitError as error:
                     raise does_not_apply(patch, base, error) from None
         files = {name: (folder / name).read_bytes() for name in files}

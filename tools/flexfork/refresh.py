@@ -12,7 +12,7 @@ from pathlib import Path
 
 from flexfork.errors import FlexforkError
 from flexfork.files import read_lf, replace_files, scratch_folder
-from flexfork.git import blob_id, git, git_text, GitError
+from flexfork.git import APPLY, blob_id, git, git_text, GitError
 from flexfork.series import Patch, Series, SERIES_FILE
 from flexfork.workspace import BASE_TAG, require_clean, State
 
@@ -31,9 +31,7 @@ class _Trees:
     def build(self, start: str, diffs: Iterable[bytes], *options: str) -> str:
         git(self.folder, "read-tree", start, index=self.index)
         for diff in filter(None, diffs):
-            git(
-                self.folder, "apply", "--cached", *options, stdin=diff, index=self.index
-            )
+            git(self.folder, *APPLY, "--cached", *options, stdin=diff, index=self.index)
         return git_text(self.folder, "write-tree", index=self.index)
 
     def diff(self, old: str, new: str, paths: Iterable[str] = ()) -> bytes:
@@ -135,7 +133,7 @@ def _diffs(
         except GitError as error:
             raise FlexforkError(
                 f"patch {name} does not apply after those above it ({error}). It changes lines "
-                f"within three of another patch's: list that one in its needs in {SERIES_FILE}."
+                f"next to another patch's: list that one in its needs in {SERIES_FILE}."
             ) from None
     if edited and trees.diff(tree, "HEAD", edited):
         raise FlexforkError(

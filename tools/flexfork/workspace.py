@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flexfork.errors import FlexforkError
 from flexfork.files import replace_files, staged, write_tree
-from flexfork.git import blob_id, git, git_text, GitError
+from flexfork.git import APPLY, blob_id, git, git_text, GitError
 from flexfork.patching import does_not_apply, pristine_inputs
 from flexfork.series import Patch, Series
 from flexfork.stamp import Stamp, STAMP_PATH
@@ -126,7 +126,7 @@ def _commit_patch(
         diff = series.read(diff_path)
         files[diff_path] = blob_id(diff)
         try:
-            git(folder, "apply", stdin=diff)
+            git(folder, *APPLY, stdin=diff)
         except GitError as error:
             raise does_not_apply(patch, base, error) from None
     for name, source in patch.own_files(base).items():

@@ -13,6 +13,10 @@ from torch._functorch.aot_autograd import (
 from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.decomposition import select_decomp_table
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.pipelining.microbatch import split_args_kwargs_into_chunks
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.experimental import local_map
+from torch.distributed.tensor.experimental._attention import _context_parallel_shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     parallelize_module,
@@ -95,11 +99,28 @@ def train_the_exported_graph(device, with_inductor):
 
 
 class TestTensorParallelExport(TestCase):
-    def test_joint_graph_has_one_forward_and_one_backward(self, device):
+    def fake_mesh(self):
         dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
         self.addCleanup(dist.destroy_process_group)
-        mesh = init_device_mesh(self.device_type, (2,))
-        model = tensor_parallel(AttentionBlock().to(device), mesh)
+        return init_device_mesh(self.device_type, (2,))
+
+    def test_apis_that_count_their_arguments_take_a_mask_as_one(self, device):
+        mesh, mask = self.fake_mesh(), packed_mask(device, 100, 128)
+        x = torch.randn(BATCH, LENGTH, device=device)
+        take_length = local_map(
+            lambda x, mask: x * mask.shape[-1], [Shard(0)], ([Shard(0)], None)
+        )
+        out = take_length(DTensor.from_local(x, mesh, [Shard(0)]), mask)
+        self.assertEqual(out.to_local(), x * LENGTH)
+
+        _, shard = _context_parallel_shard(mesh, [x, mask], [1, 2])
+        self.assertEqual(shard.shape, (BATCH, 1, LENGTH // 2, LENGTH))
+
+        _, chunks = split_args_kwargs_into_chunks((), {"x": x, "mask": mask}, 2)
+        self.assertEqual(chunks[1]["mask"].kv_indices, mask.kv_indices[1:])
+
+    def test_joint_graph_has_one_forward_and_one_backward(self, device):
+        model = tensor_parallel(AttentionBlock().to(device), self.fake_mesh())
         x = torch.randn(BATCH, LENGTH, WIDTH, device=device)
         with ExitStack() as stack:
             kwargs = {"block_mask": packed_mask(device, 100, 128)}
