@@ -115,6 +115,22 @@ class TestMakeFxCheckpoint(TestCase):
         self.assertEqual(grad, out * (2 if kind == "nested" else 1))
         self.assertNotEqual(run(gm, x)[0], out)
 
+    @parametrize(
+        "saved",
+        [None, []],
+        name_fn=lambda saved: "full" if saved is None else "selective",
+    )
+    def test_sizes_may_depend_on_data(self, device, saved):
+        def routed(x, keep):
+            repeated = x[:1].expand(keep.sum().item(), -1)
+            return repeated.sin().sum(0) + x[keep].cos().sum(0)
+
+        x = self._inputs(device)[0]
+        gm = trace(with_gradients(checkpointed(routed, saved)), x, x[:, 0] > 0)
+        self.assertEqual(len(calls(gm, aten._local_scalar_dense)), 1)
+        keep = x[:, 1] > 1
+        self.assertEqual(run(gm, x, keep), with_gradients(routed)(x, keep))
+
     def test_fused_attention_without_dropout_is_recomputed(self, device):
         layer = lambda q, k, v: F.scaled_dot_product_attention(q, k, v).sin()
         gm = trace(with_gradients(checkpointed(layer)), *make_qkv(device, length=32))

@@ -10,6 +10,9 @@ import torch.utils._pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
+_MASK_DTYPES = (torch.bool, torch.uint8)
+
+
 def is_recomputation_traced() -> bool:
     """True under plain ``make_fx``, where no partitioner follows to act on tags."""
     keys = torch._C._TorchDispatchModeKey
@@ -24,9 +27,17 @@ def is_recomputation_traced() -> bool:
     return not hooks_are_deferred
 
 
-def _is_random(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
-        return False
+def _is_unrepeatable(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+) -> bool:
+    """Whether a second call would give the graph other random numbers or new symbols."""
+    tags = getattr(func, "tags", ())
+    if func is torch.ops.aten.index.Tensor:
+        return any(x is not None and x.dtype in _MASK_DTYPES for x in args[1])
+    if func is torch.ops.aten._local_scalar_dense.default:
+        return True
+    if torch.Tag.nondeterministic_seeded not in tags:
+        return torch.Tag.dynamic_output_shape in tags
     # Fused attention is tagged as random even without dropout.
     for i, argument in enumerate(func._schema.arguments):
         if argument.name == "dropout_p":
@@ -39,7 +50,7 @@ def is_replayed(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
 ) -> bool:
     """Whether selective checkpointing must leave this call to the modes below."""
-    return _is_random(func, args, kwargs) and is_recomputation_traced()
+    return _is_unrepeatable(func, args, kwargs) and is_recomputation_traced()
 
 
 def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -54,44 +65,44 @@ def _clone(tensors: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, torch.clone, tensors)
 
 
-class _RandomOpMode(TorchDispatchMode):
+class _ResultsMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __init__(self, draws: list[tuple[Any, Any, Any]]) -> None:
+    def __init__(self, results: list[tuple[Any, Any, Any]]) -> None:
         super().__init__()
-        self.draws = draws
+        self.results = results
 
 
-class _RecordRandomOps(_RandomOpMode):
+class _RecordResults(_ResultsMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         out = func(*args, **kwargs)
-        if _is_random(func, args, kwargs):
+        if _is_unrepeatable(func, args, kwargs):
             written = _written(func, args, kwargs)
             # Copies, since the region may go on to write to them.
-            self.draws.append((func, _clone(out), _clone(written)))
+            self.results.append((func, _clone(out), _clone(written)))
         return out
 
 
-class _ReplayRandomOps(_RandomOpMode):
+class _ReplayResults(_ResultsMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not _is_random(func, args, kwargs):
+        if not _is_unrepeatable(func, args, kwargs):
             return func(*args, **kwargs)
-        if not self.draws or self.draws[0][0] is not func:
+        if not self.results or self.results[0][0] is not func:
             raise RuntimeError(
                 f"The recomputation of a checkpointed function calls {func} where its "
                 "forward did not. The function must run the same operators both times."
             )
-        _, out, written = self.draws.pop(0)
+        _, out, written = self.results.pop(0)
         targets = _written(func, args, kwargs)
         for target, value in zip(*map(pytree.tree_leaves, (targets, written))):
             target.copy_(value)
@@ -102,27 +113,28 @@ class _ReplayRandomOps(_RandomOpMode):
 
 
 class TracedCheckpoint:
-    """Carries a forward's random numbers and annotations over to its recomputation.
+    """Carries what cannot be recomputed, and annotations, over from the forward.
 
     A graph does not record that the generator's state was restored, so it would draw
-    new numbers for the recomputation. It keeps the forward's instead.
+    new random numbers. And a size that depends on data would get a new symbol, which
+    nothing shows to be equal to the forward's.
     """
 
     def __init__(self, is_partitioned: bool = False) -> None:
         self._is_traced = not is_partitioned and is_recomputation_traced()
-        self._draws: list[tuple[Any, Any, Any]] = []
+        self._results: list[tuple[Any, Any, Any]] = []
         self._annotations = dict(fx_traceback.get_current_meta().get("custom") or {})
 
     def forward(self) -> contextlib.AbstractContextManager[Any]:
         if not self._is_traced:
             return contextlib.nullcontext()
-        return _RecordRandomOps(self._draws)
+        return _RecordResults(self._results)
 
     @contextlib.contextmanager
     def recomputation(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._is_traced:
-                stack.enter_context(_ReplayRandomOps(list(self._draws)))
+                stack.enter_context(_ReplayResults(list(self._results)))
                 if self._annotations:
                     active = fx_traceback.get_current_meta().get("custom") or {}
                     annotations = {**self._annotations, **active}
