@@ -4,6 +4,8 @@ import random
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
 from torch.fx.traceback import annotate
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
@@ -98,6 +100,28 @@ class TestModuleBucketing(TestCase):
         inputs = [torch.randn(4, 4, requires_grad=True), *shards(6)]
         gm = bucketed(step, inputs, ["layers.0", "layers.1", "layers.2"])
         self.assertEqual(outline(gm), "GGwmmGwmmwmm" + "GGwmmmmGwmmmmwmmmm")
+
+    def test_backward_graph_of_torch_compile_is_one_direction(self):
+        outlines = []
+
+        def compiler(gm, _):
+            plan = ["layers.0", "layers.1"]
+            manual_overlap_bucketing(gm, plan, module_stack_fn=module_stack)
+            outlines.append(outline(gm).replace("m", ""))
+            return gm
+
+        backend = aot_autograd(
+            fw_compiler=compiler, partition_fn=min_cut_rematerialization_partition
+        )
+        call = lambda *args: checkpoint(*args, use_reentrant=False)
+        forward = torch.compile(
+            lambda *inputs: model(*inputs, call=call), backend=backend, fullgraph=True
+        )
+        inputs = [torch.randn(4, 4, requires_grad=True), *shards(4)]
+        self.assertEqual(
+            with_gradients(forward)(*inputs), with_gradients(model)(*inputs)
+        )
+        self.assertEqual(outlines, ["GGww", "GGww"])
 
     def test_plans_may_nest_and_have_empty_entries(self):
         inputs = [torch.randn(4, 4), *shards(4)]

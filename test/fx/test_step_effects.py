@@ -43,6 +43,16 @@ class TestEffects(TestCase):
             [phase_of[node] for node in calls(gm, aten.sin, aten.cos)], [0, 1, 2, 3]
         )
 
+    def test_node_that_a_pass_adds_to_the_backward_belongs_to_it(self):
+        from torch.fx.passes._effects import phases
+
+        gm = trace(with_gradients(torch.sin), torch.ones(2, requires_grad=True))
+        (cos,) = calls(gm, aten.cos)
+        with gm.graph.inserting_after(cos):
+            added = gm.graph.call_function(aten.clone.default, (cos,))
+        phase_of = phases(gm.graph)
+        self.assertEqual((phase_of[added], max(phase_of.values())), (1, 1))
+
     def test_what_a_node_cannot_pass(self):
         from torch.fx.passes._effects import Effects
 

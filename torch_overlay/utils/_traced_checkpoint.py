@@ -10,15 +10,15 @@ import torch.utils._pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
+_KEYS = torch._C._TorchDispatchModeKey
 _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 def is_recomputation_traced() -> bool:
     """True under plain ``make_fx``, where no partitioner follows to act on tags."""
-    keys = torch._C._TorchDispatchModeKey
-    if torch._C._get_dispatch_mode(keys.PROXY) is None:
+    if torch._C._get_dispatch_mode(_KEYS.PROXY) is None:
         return False
-    if torch._C._get_dispatch_mode(keys.FUNCTIONAL) or torch.compiler.is_exporting():
+    if torch._C._get_dispatch_mode(_KEYS.FUNCTIONAL) or torch.compiler.is_exporting():
         return False
     # AOTAutograd defers saved-tensor hooks, and with them the recomputation.
     # The flag has no getter.
@@ -75,6 +75,14 @@ class _ResultsMode(TorchDispatchMode):
     def __init__(self, results: list[tuple[Any, Any, Any]]) -> None:
         super().__init__()
         self.results = results
+        self._tracer = torch._C._get_dispatch_mode(_KEYS.PROXY)
+
+    def applies_to(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        # A subgraph, such as a score_mod, is traced apart and cannot share values.
+        tracer = torch._C._get_dispatch_mode(_KEYS.PROXY)
+        return tracer is self._tracer and _is_unrepeatable(func, args, kwargs)
 
 
 class _RecordResults(_ResultsMode):
@@ -83,7 +91,7 @@ class _RecordResults(_ResultsMode):
     ) -> Any:
         kwargs = kwargs or {}
         out = func(*args, **kwargs)
-        if _is_unrepeatable(func, args, kwargs):
+        if self.applies_to(func, args, kwargs):
             written = _written(func, args, kwargs)
             # Copies, since the region may go on to write to them.
             self.results.append((func, _clone(out), _clone(written)))
@@ -95,7 +103,7 @@ class _ReplayResults(_ResultsMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not _is_unrepeatable(func, args, kwargs):
+        if not self.applies_to(func, args, kwargs):
             return func(*args, **kwargs)
         if not self.results or self.results[0][0] is not func:
             raise RuntimeError(

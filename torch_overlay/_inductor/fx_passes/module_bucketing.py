@@ -144,7 +144,7 @@ def _is_compute(node: Node) -> bool:
 
 
 def _parameter_collectives(graph: Graph, phase_of: dict[Node, int]) -> OrderedSet[Node]:
-    """Gathers of one graph input, and reductions that no computation is waiting for."""
+    """Gathers that need no second input, and reductions that no computation is waiting for."""
     sources: dict[Node, list[Node]] = {}  # Two stand for any more.
     for node in graph.nodes:
         inherited = OrderedSet(s for n in node.all_input_nodes for s in sources[n])
@@ -161,7 +161,7 @@ def _parameter_collectives(graph: Graph, phase_of: dict[Node, int]) -> OrderedSe
         if len(node.users) != 1 or not is_wait(next(iter(node.users))):
             return False
         if node.target is _ALL_GATHER:
-            return len(sources[node]) == 1 and node.args[0].meta["val"].dim() > 0
+            return len(sources[node]) < 2 and node.args[0].meta["val"].dim() > 0
         return node not in feeds_compute
 
     return OrderedSet(

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.passes._effects import Effects, is_backward, is_view, is_wait, phases
+from torch.fx.passes._effects import Effects, is_view, is_wait, phases
 
 
 aten = torch.ops.aten
@@ -32,14 +32,14 @@ def _preparations(gather: Node) -> list[Node] | None:
     return nodes[::-1]
 
 
-def _with_aliases(gather: Node) -> list[Node]:
+def _with_aliases(gather: Node, backward: set[Node]) -> list[Node]:
     """The gather, its wait, and every view that the forward takes of the result."""
     nodes = [gather]
     for node in nodes:
         nodes.extend(
             user
             for user in node.users
-            if not is_backward(user)
+            if user not in backward
             and (is_view(user) or is_wait(user) or user.target is operator.getitem)
             and user.args[0] is node
         )
@@ -77,7 +77,10 @@ def reshard_after_forward(gm: GraphModule) -> GraphModule:
     """
     graph = gm.graph
     phase_of = phases(graph)
-    if not any(phase_of.values()):
+    backward = {
+        node for node, phase in phase_of.items() if phase % 2 and node.op != "output"
+    }
+    if not backward:
         warnings.warn(
             "reshard_after_forward found no backward in the graph, and changed nothing. "
             "Trace the call to torch.autograd.grad together with the forward.",
@@ -91,10 +94,10 @@ def reshard_after_forward(gm: GraphModule) -> GraphModule:
 
     all_gather = torch.ops._c10d_functional.all_gather_into_tensor.default
     for gather in graph.find_nodes(op="call_function", target=all_gather):
-        preparations = None if is_backward(gather) else _preparations(gather)
+        preparations = None if gather in backward else _preparations(gather)
         if preparations is None:
             continue
-        aliases = _with_aliases(gather)
+        aliases = _with_aliases(gather, backward)
         if any(writers[s] for node in aliases for s in effects.storages(node)):
             continue
         start = (preparations or aliases)[0]
@@ -103,7 +106,7 @@ def reshard_after_forward(gm: GraphModule) -> GraphModule:
 
         users_by_phase: dict[int, list[Node]] = defaultdict(list)
         for user in sorted({user for node in aliases for user in node.users}):
-            if is_backward(user):
+            if user in backward:
                 users_by_phase[phase_of[user]].append(user)
         for users in users_by_phase.values():
             if not any(write < users[0] for write in later_writes):

@@ -26,6 +26,7 @@ __all__ = ["trace_step", "TracedStep"]
 @dataclass
 class _Constant:
     value: Any
+    cls: type  # Since 1 == 1.0.
 
     def build(self, tensors: Iterator[Tensor]) -> Any:
         return self.value
@@ -75,7 +76,7 @@ def _describe(value: Any, tensors: list[Tensor]) -> Any:
         inner = {name: _describe(getattr(value, name), tensors) for name in names}
         return _Subclass(type(value), inner, context, value.shape, value.stride())
     if not isinstance(value, Tensor):
-        return _Constant(value)
+        return _Constant(value, type(value))
     tensors.append(value)
     # The stride of a dim of size 1 means nothing, and differs between equal tensors.
     stride = tuple(

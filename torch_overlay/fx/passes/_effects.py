@@ -39,13 +39,27 @@ def is_wait(node: Node) -> bool:
 
 
 def phases(graph: Graph) -> dict[Node, int]:
-    """Numbers the forward and backward stretches: with two microbatches there are four."""
+    """Numbers the stretches of the graph: even ones are forward, odd ones backward."""
+    if any("partitioner_tag" in node.meta for node in graph.nodes):
+        # AOTAutograd gives each direction a graph, whose nodes may come from the other.
+        return dict.fromkeys(graph.nodes, 0)
+    last_of_task = {node.meta.get("autograd_graph_task"): node for node in graph.nodes}
+    running = (
+        set()
+    )  # So that a node which a pass has put into a backward belongs to it.
     phase = 0
     result = {}
     for node in graph.nodes:
-        if node.op == "call_function" and is_backward(node) != phase % 2:
+        if (task := node.meta.get("autograd_graph_task")) is not None:
+            running.add(task)
+        if (
+            node.op.startswith("call_")
+            and bool(running or is_backward(node)) != phase % 2
+        ):
             phase += 1
         result[node] = phase
+        if node is last_of_task[task]:
+            running.discard(task)
     return result
 
 

@@ -1,6 +1,7 @@
 """Moves a graph's annotated regions into submodules, in one pass over the graph."""
 
 import contextlib
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -18,6 +19,7 @@ from torch.fx.passes._effects import (
     is_communication,
     is_view,
     NodeGroup,
+    phases,
     written_inputs,
 )
 from torch.fx.passes._region_key import region_key
@@ -30,6 +32,7 @@ def outline_regions(
     effects = Effects(gm.graph)
     attributes = gm.graph.find_nodes(op="get_attr")
     names: dict[Hashable, str] = {}
+    free_names = (f"{prefix}{i}" for i in itertools.count())
     regions = [
         _Region(gm, nodes, effects)
         for nodes in _find_regions(gm.graph, is_marked, effects)
@@ -40,7 +43,7 @@ def outline_regions(
         inputs = region.inputs()
         key = region_key(gm, inputs, region.body, region.outputs, region.configs)
         if key not in names:
-            names[key] = f"{prefix}{len(names)}"
+            names[key] = next(name for name in free_names if not hasattr(gm, name))
             gm.add_submodule(names[key], region.as_module(inputs, names[key]))
         region.replace_by_call(names[key], inputs)
     _drop_unused_subgraphs(gm, attributes)
@@ -57,9 +60,9 @@ def _options(node: Node) -> tuple[Any, Any]:
 
 
 class _OpenRegion(NodeGroup):
-    def __init__(self, effects: Effects, first: Node) -> None:
+    def __init__(self, effects: Effects, kind: object) -> None:
         super().__init__(effects)
-        self._kind = is_backward(first), _options(first)
+        self.kind = kind
         self._inputs_in: dict[Hashable, set[Node]] = defaultdict(set)
         self._written: set[Hashable] = set()
 
@@ -76,8 +79,6 @@ class _OpenRegion(NodeGroup):
         return self._effects.writes(node) if is_operator else frozenset()
 
     def accepts(self, node: Node) -> bool:
-        if self._kind != (is_backward(node), _options(node)):
-            return False
         if torch.Tag.inplace_view in getattr(node.target, "tags", ()):
             return False
         # AOTAutograd cannot write to overlapping inputs without their views' history.
@@ -99,14 +100,16 @@ def _find_regions(
     graph: Graph, is_marked: Callable[[Node], bool], effects: Effects
 ) -> list[list[Node]]:
     """A region runs where its last node stood, so it ends at a node that it cannot pass."""
+    phase_of = phases(graph)
     regions: list[_OpenRegion] = []
     current = None
     for node in graph.nodes:
         if not node.op.startswith("call_") or _unpacks(node):
             continue
         if is_marked(node):
-            if current is None or not current.accepts(node):
-                current = _OpenRegion(effects, node)
+            kind = phase_of[node], _options(node)
+            if current is None or current.kind != kind or not current.accepts(node):
+                current = _OpenRegion(effects, kind)
                 if not current.accepts(node):  # It runs in eager.
                     current = None
                     continue
@@ -149,7 +152,7 @@ def _is_alias(node: Node) -> bool:
 
 
 def _bypass_in_place_result(node: Node) -> None:
-    if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+    if isinstance(node.target, OpOverload) and not is_communication(node):
         returns, written = node.target._schema.returns, written_inputs(node)
         if len(returns) == len(written) == 1 and returns[0].alias_info is not None:
             node.replace_all_uses_with(written[0])
