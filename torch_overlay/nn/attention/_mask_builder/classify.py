@@ -81,9 +81,8 @@ def _runs(value: Tensor, rows: int, columns: int) -> Tensor:
 
 def _merge(bounds: Interval, rows: int, columns: int) -> Interval:
     """Bounds over runs of ``rows`` by ``columns`` entries."""
-    lo = _runs(bounds.lo, rows, columns).amin((3, 5))
-    hi = _runs(bounds.hi, rows, columns).amax((3, 5))
-    return Interval(lo, hi, bounds.known_extent)
+    runs = bounds.map(lambda end: _runs(end, rows, columns))
+    return Interval(runs.lo.amin((3, 5)), runs.hi.amax((3, 5)), runs.known_extent)
 
 
 def _groups(blocks: Sequence[int]) -> tuple[int, ...]:
@@ -300,16 +299,21 @@ class ByBounding:
         self, sources: _Sources, blocks: Tensor, offsets: Sequence[Tensor]
     ) -> Tensor:
         """The state of each block, going by its tokens at the given offsets."""
-        row_offsets, column_offsets = offsets
-        every = torch.ones(len(blocks), dtype=torch.uint8, device=blocks.device)
-        some = torch.zeros_like(every)
-        sizes = (len(blocks), len(row_offsets), len(column_offsets))
+        rows, columns = offsets
         memory = lambda n: self.pairs.memory_in_tiles(n) + 8 * n[0] * (n[1] + n[2])
-        for part, rows, columns in chunks(sizes, memory, self.budget):
-            tokens = (row_offsets[rows], column_offsets[columns])
-            place = _coordinates(blocks[part], self.grid.tile[2:], tokens)
+        states: list[Tensor] = []
+        for part, r, c in chunks(
+            (len(blocks), len(rows), len(columns)), memory, self.budget
+        ):
+            place = _coordinates(
+                blocks[part], self.grid.tile[2:], (rows[r], columns[c])
+            )
             (allowed,) = self.pairs.run([_gather(x, place) for x in sources.values])
-            allowed = allowed.view(torch.uint8).flatten(1)
-            every[part].bitwise_and_(allowed.amin(1))
-            some[part].bitwise_or_(allowed.amax(1))
-        return every + some
+            allowed = allowed.view(torch.uint8).flatten(1).expand(len(place[0]), -1)
+            state = allowed.amin(1) + allowed.amax(1)
+            if (
+                r.start or c.start
+            ):  # Another piece of a block that is too large for one.
+                state = state.where(state == states.pop(), PARTIAL)
+            states.append(state)
+        return torch.cat(states) if len(states) > 1 else states[0]

@@ -339,6 +339,8 @@ def trace(mask_mod: Callable[..., Tensor], device: torch.device) -> Trace:
             recorder.bind(index, recorder.add(node))
         with recorder:
             out = mask_mod(*indices)
+            if out.dim() and out.numel() == 1:  # From a captured one-element tensor.
+                out = out.reshape(())
         if out.dtype == torch.bool and out.dim() == 0:
             recorder._try(lambda: outputs.append(recorder.node_of(out)))
         return out
