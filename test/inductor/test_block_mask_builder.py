@@ -61,6 +61,8 @@ def limits(
         mock.patch(f"{BUILDER}.classify._BOX_BYTES", box),
         mock.patch(f"{BUILDER}.classify._GROUP", group),
         mock.patch(f"{BUILDER}.classify._PAIRS_PER_CALL", call),
+        mock.patch.dict(f"{BUILDER}.classify._MIN_BYTES_TO_SAMPLE", both(0)),
+        mock.patch.dict(f"{BUILDER}.tables._MAX_BLOCKS_TO_SORT", both(panel >> 20)),
         mock.patch(f"{BUILDER}.tables._PANEL_BLOCKS", panel),
     ):
         yield
@@ -184,7 +186,7 @@ class Expressions:
         flags[I.long().clamp(-200, 199)]; aten.le.Scalar(I, K); F.isnan(); (I == edges).any()
     """
     LEAVES = {
-        "I": "i; j; (i - j); (i - j); (j - i); (i + j); b; h; T[i]; T[j]; (T[i] - T[j]); "
+        "I": "i; j; (i // 7); (j % 13); (i - j); (i - j); (j - i); (i + j); b; h; T[i]; T[j]; (T[i] - T[j]); "
         "rows[b, i]; rows[b][j]; rows[-1, j]; rows[:, i][b]; T[-1 - j]; points[i][1]",
         "F": "reals[i]; reals[j]; holes[i]; holes[j]; (reals[i] - reals[j]); ((i - j) / 8)",
         "P": "(i >= j); (i - j < 20); flags[i]; flags[j]; (T[i] == T[j]); (h == 0)",
@@ -260,7 +262,9 @@ class TestBlockMaskBuilder(TestCase):
         for name in TABLES:
             ours, theirs = getattr(actual, name), getattr(expected, name)
             self.assertTrue(torch.equal(ours, theirs), f"{name} differs: {message}")
-            self.assertTrue(ours.dtype == theirs.dtype and ours.is_contiguous(), name)
+            self.assertEqual(
+                (ours.dtype, ours.stride()), (theirs.dtype, theirs.stride())
+            )
 
     def check(self, mask_mod, B, H, Q, KV, device, block=(128, 128), message=""):
         actual = create_block_mask(mask_mod, B, H, Q, KV, device, block)
@@ -313,7 +317,13 @@ class TestBlockMaskBuilder(TestCase):
     def test_every_limit_cuts_the_work(self, device):
         ids = torch.arange(90, device=device).expand(3, 90) // 7
         mask_mod = lambda b, h, i, j: (ids[b, i] + h >= ids[b, j] + b) & ((i ^ j) != 5)
-        settings = ({"chunk": 600}, {"box": 900}, {"panel": 7}, {"panel": 70})
+        settings = (
+            {"chunk": 600},
+            {"chunk": 1 << 15},
+            {"box": 900},
+            {"panel": 7},
+            {"panel": 70},
+        )
         for setting, bound in itertools.product(settings, (True, False)):
             with limits(bound, **setting):
                 self.check(mask_mod, 3, 2, 50, 90, device, (16, 20), str(setting))

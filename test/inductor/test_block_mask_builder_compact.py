@@ -50,6 +50,9 @@ class TestCompactBlockMask(TestCase):
         self.assertEqual(widths(mask), [6] * 4)
 
     def test_tables_are_cut_after_the_longest_row(self, device):
+        from torch.nn.attention._mask_builder import tables
+
+        limits = ((1 << 26, 1 << 20), (1 << 26, 0), (100, 0))
         mask_mods = (
             documents(packed(device, 100, 330)),
             lambda b, h, i, j: (i - j).abs() < 90 * (h + 1),
@@ -57,13 +60,14 @@ class TestCompactBlockMask(TestCase):
             lambda b, h, i, j: i >= j,
             lambda b, h, i, j: i < 0,
         )
-        for mask_mod, lengths, panel in itertools.product(
-            mask_mods, ((768, 768), (500, 700), (1, 100)), (1 << 26, 100)
+        for mask_mod, lengths, (panel, sort) in itertools.product(
+            mask_mods, ((768, 768), (500, 700), (1, 100)), limits
         ):
             args = (mask_mod, 2, 2, *lengths, device, (32, 64))
             wide = create_block_mask(*args)
-            with mock.patch(
-                "torch.nn.attention._mask_builder.tables._PANEL_BLOCKS", panel
+            with (
+                mock.patch.object(tables, "_PANEL_BLOCKS", panel),
+                mock.patch.dict(tables._MAX_BLOCKS_TO_SORT, cpu=sort, cuda=sort),
             ):
                 compact = create_block_mask(*args, compact=True)
             self.assertEqual(compact.shape, wide.shape)

@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +63,16 @@ def _eager_device(device: Any) -> torch.device | None:
     return probe.device
 
 
+def _is_small(program: Program, grid: Grid, sizes: Sequence[int]) -> bool:
+    """Whether evaluating every pair is quicker than bounding, and fits in a few chunks."""
+    chunk = CHUNK_BYTES[grid.device.type]
+    return (
+        math.prod(sizes) <= _MIN_PAIRS_TO_BOUND[grid.device.type]
+        and program.memory(sizes) <= 8 * chunk
+        and program.memory(grid.tile) <= chunk
+    )
+
+
 def _build(
     mask_mod: Callable[..., Tensor],
     lengths: tuple[int, int, int, int],
@@ -86,10 +96,7 @@ def _build(
     else:
         planes = [lengths[axis] if axis in output.axes else 1 for axis in (BATCH, HEAD)]
         program = Program(nodes, [output])
-        if (
-            math.prod((*planes, *lengths[2:])) <= _MIN_PAIRS_TO_BOUND[device.type]
-            and program.memory(grid.tile) <= CHUNK_BYTES[device.type]
-        ):
+        if _is_small(program, grid, (*planes, *lengths[2:])):
             classify = functools.partial(by_evaluating, program, grid)
         else:
             classify = ByBounding(nodes, output, grid)

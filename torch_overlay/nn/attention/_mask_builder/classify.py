@@ -31,6 +31,8 @@ EMPTY, PARTIAL, FULL = range(3)
 _GROUP = 16  # Blocks along each side of a group.
 # The sampled tokens of a block of 128: its corners, and many different distances.
 _SAMPLE = (0, 1, 3, 7, 20, 44, 96, 127)
+# Below this, evaluating the undecided blocks is quicker than sampling them first.
+_MIN_BYTES_TO_SAMPLE = {"cpu": 0, "cuda": 384 << 20}
 _BOX_BYTES = 128 << 20  # For the values of each token and the bounds of each group.
 _BYTES_PER_BLOCK = 64  # For a block's coordinates and a rule's temporaries.
 _PAIRS_PER_CALL = 1 << 22  # For a function whose use of memory is unknown.
@@ -135,7 +137,7 @@ def by_evaluating(program: Program, grid: Grid, box: Box) -> Tensor:
     def states(blocks: Box) -> list[Tensor]:
         (allowed,) = program.run(grid.indices(program, grid.tokens(blocks)))
         runs = _runs(allowed.view(torch.uint8), *grid.tile[2:])
-        return [runs.amin((3, 5)) + runs.amax((3, 5))]
+        return [runs.amin(3).amin(-1) + runs.amax(3).amax(-1)]
 
     memory = lambda blocks: program.memory(grid.token_counts(blocks))
     (result,) = in_chunks(states, box, memory, 2 * CHUNK_BYTES[grid.device.type])
@@ -229,9 +231,7 @@ class ByBounding:
     def _block_bounds(self, node: Node, value: Tensor) -> Interval | None:
         if not intervals.can_bound(node):
             return None
-        bounds = Interval(value, value)
-        if node.op == "index":
-            bounds.known_extent = (0, self.grid.lengths[min(node.axes)] - 1)
+        bounds = Interval(value, value, intervals.extent_of(node, self.grid.lengths))
         if QUERY in node.axes or KEY in node.axes:
             bounds = _merge(bounds, *self.grid.tile[2:])
         return intervals.if_finite(bounds)
@@ -257,7 +257,9 @@ class ByBounding:
             blocks = torch.stack([c.expand(states.shape)[where] for c in place], 1)
 
         tile = self.grid.tile[2:]
-        if len(found) and math.prod(tile) > 4 * len(_SAMPLE) ** 2:
+        memory = lambda: self.pairs.memory_in_tiles((len(found), *tile))
+        worth_sampling = memory() > _MIN_BYTES_TO_SAMPLE[self.grid.device.type]
+        if worth_sampling and math.prod(tile) > 4 * len(_SAMPLE) ** 2:
             sample = torch.tensor([_sample(n) for n in tile], device=self.grid.device)
             sampled = self._evaluate(sources, blocks, sample)
             rest = (sampled != PARTIAL).nonzero().squeeze(1)
@@ -265,7 +267,7 @@ class ByBounding:
                 return states
             found, blocks = found[rest], blocks[rest]
             for axis in (QUERY, KEY):
-                if self.pairs.memory_in_tiles((len(found), *tile)) > self.budget:
+                if memory() > 4 * self.budget:
                     decided = self._decide_lines(sources, blocks, axis)
                     states[found.unbind(1)] = decided
                     rest = (decided == PARTIAL).nonzero().squeeze(1)

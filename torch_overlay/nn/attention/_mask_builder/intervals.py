@@ -54,6 +54,17 @@ def can_bound(node: Node) -> bool:
     return not node.shape and node.dtype in LIMITS
 
 
+def extent_of(node: Node, lengths: Sequence[int]) -> tuple[int, int] | None:
+    """The extent of an index or of its coordinates, which spares a wait for the device."""
+    if node.op == "index":
+        return 0, lengths[min(node.axes)] - 1
+    if node.op in ("floor_divide", "remainder"):
+        x, n = node.inputs
+        if type(n) is int and n > 0 and (extent := extent_of(x, lengths)):
+            return (0, n - 1) if node.op == "remainder" else (0, extent[1] // n)
+    return None
+
+
 def _fits(extent: Sequence[float], dtype: torch.dtype) -> bool:
     lowest, highest = LIMITS[dtype]
     return lowest <= extent[0] and extent[1] <= highest  # False for NaN.

@@ -69,20 +69,20 @@ def compute(node: Node, inputs: Sequence[Any]) -> Tensor:
     mapped = [x.op != "constant" for x in node.inputs]
     values = [x for x, is_mapped in zip(inputs, mapped) if is_mapped]
     sizes = [max(x.size(dim) for x in values) for dim in range(4)]
+    # Every value is mapped along `outer`, or it would promote like a constant.
+    outer, *inner = [dim for dim in range(4) if sizes[dim] > 1] or [0]
     call = node.call
-    for dim in (3, 2, 1):
-        if sizes[dim] > 1:
-            in_dims = (
-                0 if m and x.size(dim) > 1 else None for x, m in zip(inputs, mapped)
-            )
-            call = torch.vmap(call, tuple(in_dims))
-    # Every value is mapped at least once, or it would promote like a constant.
-    call = torch.vmap(call, tuple(0 if is_mapped else None for is_mapped in mapped))
-    arguments = (
-        x.expand(sizes[0], *x.shape[1:]).squeeze((1, 2, 3)) if is_mapped else x
-        for x, is_mapped in zip(inputs, mapped)
-    )
-    return call(*arguments).reshape(*sizes, *node.shape)
+    for dim in reversed(inner):
+        in_dims = (0 if m and x.size(dim) > 1 else None for x, m in zip(inputs, mapped))
+        call = torch.vmap(call, tuple(in_dims))
+    call = torch.vmap(call, tuple(0 if m else None for m in mapped))
+
+    def prepare(x: Tensor) -> Tensor:
+        x = x.squeeze([dim for dim in range(4) if dim != outer])
+        return x.expand(sizes[outer], *x.shape[1:])
+
+    out = call(*[prepare(x) if m else x for x, m in zip(inputs, mapped)])
+    return out.reshape(*sizes, *node.shape)
 
 
 class Program:

@@ -13,6 +13,17 @@ from .classify import EMPTY, FULL, PARTIAL
 # The states that are held at once: a million tokens in blocks of 128.
 _PANEL_BLOCKS = 1 << 26
 _BYTES_PER_ENTRY = 16
+# Sorting takes fewer operations, but more time and memory for each block.
+_MAX_BLOCKS_TO_SORT = {"cpu": 1 << 10, "cuda": 1 << 21}
+
+
+def _listed(states: Tensor, kind: int | None) -> Tensor:
+    return states != EMPTY if kind is None else states == kind
+
+
+def _widths(counts: Sequence[Tensor]) -> list[int]:
+    """The longest row of each table. Kernels load a first entry even from an empty row."""
+    return [max(n, 1) for n in torch.stack([x.max() for x in counts]).tolist()]
 
 
 class _Table:
@@ -22,12 +33,12 @@ class _Table:
 
     def __init__(
         self,
-        state: int | None,
+        kind: int | None,
         transposed: bool,
         shape: Sequence[int],
         device: torch.device,
     ) -> None:
-        self.state, self.transposed = state, transposed
+        self.kind, self.transposed = kind, transposed
         self.length = shape[2 if transposed else 3]
         rows = shape[3 if transposed else 2]
         self.counts = torch.empty((*shape[:2], rows), dtype=torch.int32, device=device)
@@ -68,11 +79,7 @@ class _Table:
                 slice(b.start + c.start, b.start + c.stop) for b, c in zip(box, chunk)
             ]
             place[:2] = [p if n > 1 else slice(None) for p, n in zip(place, planes)]
-            part = states[chunk].contiguous()
-            yield (
-                tuple(place),
-                part != EMPTY if self.state is None else part == self.state,
-            )
+            yield tuple(place), _listed(states[chunk].contiguous(), self.kind)
 
 
 def _panels(shape: Sequence[int]) -> list[Box]:
@@ -88,22 +95,32 @@ def _panels(shape: Sequence[int]) -> list[Box]:
     return panels
 
 
-def make_tables(
+def _by_sorting(
+    states: Tensor, kinds: Sequence[int | None], compact: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    sides = (states.contiguous(), states.mT.contiguous())
+    lists = [_listed(side, kind).view(torch.uint8) for side in sides for kind in kinds]
+    counts = [x.sum(-1, dtype=torch.int32) for x in lists]
+    orders = [x.argsort(dim=-1, descending=True, stable=True) for x in lists]
+    if compact:
+        orders = [x[..., :width] for x, width in zip(orders, _widths(counts))]
+    return counts, [
+        x.to(torch.int32, memory_format=torch.contiguous_format) for x in orders
+    ]
+
+
+def _by_panels(
     classify: Callable[[Box], Tensor],
     shape: Sequence[int],
     planes: Sequence[int],
     device: torch.device,
-    separate_full_blocks: bool,
+    kinds: Sequence[int | None],
     compact: bool,
-) -> list[Tensor | None]:
-    """The eight tensors of a BlockMask of ``shape`` blocks, in the constructor's order.
-
-    ``planes`` is the number of batches and of heads to classify: 1 where all are alike.
-    """
-    kinds = (PARTIAL, FULL) if separate_full_blocks else (None,)
+) -> tuple[list[Tensor], list[Tensor]]:
     tables = [
         _Table(kind, flip, shape, device) for flip in (False, True) for kind in kinds
     ]
+    counts = [table.counts for table in tables]
     panels = _panels((*planes, *shape[2:]))
     only_panel = classify(panels[0]) if len(panels) == 1 else None
 
@@ -118,18 +135,33 @@ def make_tables(
 
     if compact:
         sweep(_Table.count)
-        widths = torch.stack([table.counts.max() for table in tables]).tolist()
-        for table, width in zip(tables, widths):
-            table.allocate(max(width, 1))
+        for table, width in zip(tables, _widths(counts)):
+            table.allocate(width)
         sweep(_Table.fill)
     else:
         for table in tables:
             table.allocate(table.length)
         sweep(_Table.count, _Table.fill)
+    return counts, [table.indices for table in tables]
 
-    result: list[Tensor | None] = []
-    for table in tables:
-        result += (table.counts, table.indices)
-        if not separate_full_blocks:
-            result += (None, None)
-    return result
+
+def make_tables(
+    classify: Callable[[Box], Tensor],
+    shape: Sequence[int],
+    planes: Sequence[int],
+    device: torch.device,
+    separate_full_blocks: bool,
+    compact: bool,
+) -> list[Tensor | None]:
+    """The eight tensors of a BlockMask of ``shape`` blocks, in the constructor's order.
+
+    ``planes`` is the number of batches and of heads to classify: 1 where all are alike.
+    """
+    kinds = (PARTIAL, FULL) if separate_full_blocks else (None,)
+    if math.prod(shape) <= _MAX_BLOCKS_TO_SORT[device.type]:
+        states = classify(tuple(slice(0, n) for n in (*planes, *shape[2:])))
+        counts, indices = _by_sorting(states.expand(shape), kinds, compact)
+    else:
+        counts, indices = _by_panels(classify, shape, planes, device, kinds, compact)
+    absent = () if separate_full_blocks else (None, None)
+    return [x for pair in zip(counts, indices) for x in (*pair, *absent)]

@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
+from torch._C._functorch import (
+    _add_batch_dim,
+    get_unwrapped,
+    is_functorch_wrapped_tensor,
+)
+from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -130,6 +135,14 @@ def _mutates(func: Any, kwargs: dict[str, Any]) -> bool:
     if name.endswith("__"):
         return name in _IN_PLACE or name in ("__setitem__", "__set__")
     return name.endswith("_") or "out" in kwargs or bool(kwargs.get("inplace"))
+
+
+class Trace(NamedTuple):
+    nodes: list[Node]
+    # None if the record is not a complete account of a boolean scalar.
+    output: Node | None
+    # Whether the function returned a tensor subclass, or a tensor on another device.
+    foreign: bool = False
 
 
 class _Unrecordable(Exception):
@@ -320,42 +333,38 @@ class _Recorder(TorchFunctionMode):
         self._try(lambda: self.bind(out, self._cast(self.node_of(result), out.dtype)))
         return out
 
-
-class Trace(NamedTuple):
-    nodes: list[Node]
-    # None if the record is not a complete account of a boolean scalar.
-    output: Node | None
-    # Whether the function returned a tensor subclass, or a tensor on another device.
-    foreign: bool = False
+    def finish(self, out: Tensor) -> Trace:
+        plain = get_unwrapped(out) if is_functorch_wrapped_tensor(out) else out
+        if type(plain) is not Tensor or plain.device != self.device:
+            return Trace([], None, foreign=True)
+        if not self.complete or out.dtype != torch.bool or out.dim():
+            return Trace([], None)
+        if plain is out:
+            filled = Node("filled", out.dtype, value=out.view(1, 1, 1, 1))
+            return Trace([filled], filled)
+        return Trace(self.nodes, self.node_of(out))
 
 
 def trace(mask_mod: Callable[..., Tensor], device: torch.device) -> Trace:
     recorder = _Recorder(device)
-    outputs: list[Node] = []
-
-    def record(*indices: Tensor) -> Tensor:
-        for axis, index in enumerate(indices):
-            node = Node("index", index.dtype, axes=frozenset([axis]))
-            recorder.bind(index, recorder.add(node))
-        with recorder:
-            out = mask_mod(*indices)
-            if out.dim() and out.numel() == 1:  # From a captured one-element tensor.
-                out = out.reshape(())
-        if out.dtype == torch.bool and out.dim() == 0:
-            recorder._try(lambda: outputs.append(recorder.node_of(out)))
-        return out
-
+    lazy_load_decompositions()
     try:
-        # Tensors made in inference mode have no version to reveal a mutation.
-        with torch.inference_mode(False), torch.no_grad():
-            zeros = [torch.zeros(1, dtype=torch.int64, device=device) for _ in range(4)]
-            out = torch.vmap(record)(*zeros)
+        with (
+            # Tensors made in inference mode have no version to reveal a mutation.
+            torch.inference_mode(False),
+            torch.no_grad(),
+            vmap_increment_nesting(1, "error") as level,
+        ):
+            zeros = torch.zeros(4, dtype=torch.int64, device=device).unsafe_split(1)
+            indices = [_add_batch_dim(zero, 0, level) for zero in zeros]
+            for axis, index in enumerate(indices):
+                node = Node("index", index.dtype, axes=frozenset([axis]))
+                recorder.bind(index, recorder.add(node))
+            with recorder:
+                out = mask_mod(*indices)
+                if out.dim() and out.numel() == 1:  # It captured a one-element tensor.
+                    out = out.reshape(())
+            return recorder.finish(out)
     except Exception:
         # If the fault is the function's, evaluating it directly raises it again.
         return Trace([], None)
-    if type(out) is not Tensor or out.device != device:
-        return Trace([], None, foreign=True)
-    if outputs and outputs[0].op == "constant":
-        value = out.clone().view(1, 1, 1, 1)
-        outputs = [recorder.add(Node("filled", torch.bool, value=value))]
-    return Trace(recorder.nodes, outputs[0] if outputs else None)
