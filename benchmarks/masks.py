@@ -138,6 +138,7 @@ def measure(mask_mod: MaskMod, length: int, args: argparse.Namespace) -> list[st
     device = args.device
     ours = functools.partial(create_block_mask, mask_mod, 1, 1, length, length, device)
     builds: dict[str, Callable[[], BlockMask]] = {"ours": ours}
+    compact = functools.partial(ours, compact=True)
     first = seconds(ours, device)
     if length <= args.stock_up_to:
         builds["stock"] = functools.partial(stock, mask_mod, length, device)
@@ -149,7 +150,7 @@ def measure(mask_mod: MaskMod, length: int, args: argparse.Namespace) -> list[st
         if not all(map(torch.equal, tables(ours()), tables(builds[name]()))):
             raise AssertionError(f"the mask differs from the {name} one")
 
-    ms = milliseconds(builds, device, args.seconds)
+    ms = milliseconds(builds | {"compact": compact}, device, args.seconds)
     cells = [f"{first * 1e3:.1f}", f"{ms['ours']:.2f}"]
     for name in ("stock", "compiled"):
         cells += (
@@ -157,8 +158,10 @@ def measure(mask_mod: MaskMod, length: int, args: argparse.Namespace) -> list[st
             if name in ms
             else ["-"] * 2
         )
-    result = sum(x.nbytes for x in tables(ours())) / MIB
-    return [*cells, f"{result:.1f}", f"{peak_mib(ours, device) - result:.1f}"]
+    for build in (ours, compact):
+        result = sum(x.nbytes for x in tables(build())) / MIB
+        cells += [f"{result:.1f}", f"{peak_mib(build, device) - result:.1f}"]
+    return [*cells[:-2], f"{ms['compact']:.2f}", *cells[-2:]]
 
 
 def main() -> None:
@@ -201,9 +204,7 @@ def main() -> None:
         torch.__version__,
         "CPU" if args.device == "cpu" else torch.cuda.get_device_name(),
     )
-    header = (
-        "tokens,first ms,ms,stock ms,ratio,compiled ms,ratio,result MiB,working MiB"
-    )
+    header = "tokens,first ms,ms,stock ms,ratio,compiled ms,ratio,result MiB,working MiB,compact ms,result MiB,working MiB"
     show = lambda name, cells: print(
         f"{name:17}", *(f"{c:>11}" for c in cells), flush=True
     )

@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import os
 import random
 import re
 from unittest import mock
+
+import numpy as np
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -155,7 +158,7 @@ class Expressions:
         (I + I); (I - I); (I * I); (I + K); (K - I); (I * K); (-I); I.abs(); (I ** 2)
         (lambda x: x * x)(I); I.square(); (I // D); (I % D); torch.fmod(I, D)
         torch.div(I, D, rounding_mode='trunc'); torch.div(I, D, rounding_mode='floor')
-        (I // (I.long() % 5 + 1)); (I % (I.long() % 9 + 1)); (K // (I.long() % 5 - 6))
+        (I // (I.long() % 5 + 1)); (I // ((i - j) | 1)); (50 // (2 * (i - j) + 1)); (I % (I.long() % 9 + 1)); (K // (I.long() % 5 - 6))
         (K % (I.long() % 5 + 1)); (I >> 2); torch.minimum(I, I); torch.max(I, I)
         I.clamp(min=5); I.clamp(2, 40); I.clamp(None, 30); torch.clamp(I, I, I)
         torch.where(P, I, I); torch.where(P, K, I); I.where(P, I); torch.where(P, 3, -4)
@@ -235,7 +238,10 @@ class Expressions:
 
     def draw(self, rng, kind, depth):
         is_leaf = depth <= 0 or kind not in self.rules
-        template = rng.choice((self.leaves if is_leaf else self.rules)[kind])
+        templates = (self.leaves if is_leaf else self.rules)[kind]
+        return self.expand(rng, rng.choice(templates), depth)
+
+    def expand(self, rng, template, depth):
         return re.sub(
             r"\b[IFPKDC]\b|(?<!\.)\bT\b",
             lambda match: self.draw(rng, match[0], depth - rng.choice((1, 1, 2))),
@@ -274,7 +280,7 @@ class TestBlockMaskBuilder(TestCase):
         self.assertSameTables(actual, expected, message)
 
     def test_work_is_far_below_the_number_of_pairs(self, device):
-        length = 4096 if device == "cpu" else 16384
+        length = 4096 if device == "cpu" else 65536
         for name, mask_mod in common_masks(length, device).items():
             with CountElements() as count:
                 create_block_mask(mask_mod, 2, 1, length, length, device)
@@ -313,6 +319,38 @@ class TestBlockMaskBuilder(TestCase):
             with limits(**setting):
                 message = f"seed {seed}: {source}"
                 self.check(expressions.function(source), *sizes, device, block, message)
+
+    def test_bounds_contain_every_value(self, device):
+        """A bound that is slightly wrong seldom changes a table, so check each one."""
+        from torch.nn.attention._mask_builder import classify, intervals, program, trace
+
+        def step(node, inputs):
+            exact = [x[0] if type(x) is tuple else x for x in inputs]
+            bounds = [x[1] if type(x) is tuple else x for x in inputs]
+            bound = intervals.bound(grid.device, node, bounds)
+            return check(node, program.compute(node, exact), bound)
+
+        def check(node, exact, bounds):
+            if isinstance(bounds, intervals.Interval):
+                actual = classify._merge(intervals.Interval(exact, exact), 6, 6)
+                inside = (bounds.lo <= actual.lo) & (actual.hi <= bounds.hi)
+                self.assertTrue(inside.all(), f"{node.op} in {source}")
+                self.assertLessEqual(bounds.extent[0], exact.min().item(), source)
+                self.assertGreaterEqual(bounds.extent[1], exact.max().item(), source)
+            return exact, bounds
+
+        expressions, rng = Expressions(device), random.Random(0)
+        grid = classify.Grid((1, 2, 72, 72), (1, 1, 6, 6), torch.device(device))
+        templates = itertools.chain(*expressions.rules.values())
+        for template, _ in itertools.product(templates, range(DRAWS // 40)):
+            source = expressions.expand(rng, template, 1)
+            nodes, output, _ = trace(
+                expressions.function(f"{source} != 0"), grid.device
+            )
+            classifier = classify.ByBounding(nodes, output, grid)
+            sources = classifier._sources(tuple(slice(0, n) for n in grid.shape))
+            pairs = classifier.pairs
+            pairs.run(list(map(check, pairs.sources, *sources)), step)
 
     def test_every_limit_cuts_the_work(self, device):
         ids = torch.arange(90, device=device).expand(3, 90) // 7
@@ -483,6 +521,30 @@ class TestBlockMaskBuilder(TestCase):
             ids.copy_(second)
             graph.replay()
             self.assertEqual(captured, counts(second))
+
+
+class TestBlockMaskBuilderOnCpu(TestCase):
+    def test_table_that_is_too_short(self):
+        table = torch.ones(1000, dtype=torch.bool)
+        for mask_mod in (lambda b, h, i, j: table[j], lambda b, h, i, j: table[i - j]):
+            with self.assertRaisesRegex(IndexError, "out of bounds"):
+                create_block_mask(mask_mod, 1, 1, 1024, 1024, "cpu")
+
+    def test_numpy_lengths(self):
+        with CountElements() as count:
+            create_block_mask(causal, 1, 1, np.int32(4096), np.int64(4096), "cpu")
+        self.assertLess(count.total, 4096**2 / 4)
+
+    def test_optional_arguments(self):
+        """Some releases can merge the two lists, or derive more tables from them."""
+        options = {"separate_full_blocks": False, "compute_dq_write_order": True}
+        accepted = inspect.signature(create_block_mask).parameters
+        for option in [{}, *({k: v} for k, v in options.items() if k in accepted)]:
+            args = (causal, 2, 1, 100, 90, "cpu", 8)
+            expected = vars(create_block_mask(*args, **option))  # Too small to trace.
+            with limits():
+                actual = vars(create_block_mask(*args, **option))
+            self.assertEqual(actual, expected)
 
 
 instantiate_device_type_tests(TestBlockMaskBuilder, globals(), only_for=("cpu", "cuda"))

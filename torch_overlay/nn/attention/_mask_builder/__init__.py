@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -25,8 +26,8 @@ _MIN_PAIRS_TO_BOUND = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 def build_tables(
     mask_mod: Callable[..., Tensor],
-    lengths: tuple[int, int, int, int],
-    block_size: tuple[int, int],
+    lengths: tuple[int, ...],
+    block_size: tuple[int, ...],
     device: Any,
     separate_full_blocks: bool = True,
     compact: bool = False,
@@ -38,8 +39,9 @@ def build_tables(
     """
     if torch.compiler.is_compiling():
         return None
-    if not all(type(n) is int and n > 0 for n in (*lengths, *block_size)):
+    if not all(isinstance(n, Integral) and n > 0 for n in (*lengths, *block_size)):
         return None
+    lengths, block_size = tuple(map(int, lengths)), tuple(map(int, block_size))
     if math.prod(lengths) <= _MIN_PAIRS and not compact:
         return None
     # Dynamo may be compiling the frames below a graph break. Importing it takes a second.
@@ -75,8 +77,8 @@ def _is_small(program: Program, grid: Grid, sizes: Sequence[int]) -> bool:
 
 def _build(
     mask_mod: Callable[..., Tensor],
-    lengths: tuple[int, int, int, int],
-    block_size: tuple[int, int],
+    lengths: tuple[int, ...],
+    block_size: tuple[int, ...],
     device: Any,
     separate_full_blocks: bool,
     compact: bool,

@@ -132,7 +132,7 @@ def by_calling(mask_mod: Callable[..., Tensor], grid: Grid, box: Box) -> Tensor:
 
 
 def by_evaluating(program: Program, grid: Grid, box: Box) -> Tensor:
-    """Evaluates every pair. It never waits for the device."""
+    """Evaluates every pair, which takes few operations and no wait for the device."""
 
     def states(blocks: Box) -> list[Tensor]:
         (allowed,) = program.run(grid.indices(program, grid.tokens(blocks)))
@@ -214,11 +214,10 @@ class ByBounding:
         return states.flatten(4).flatten(2, 3)[:, :, : sizes[2], : sizes[3]]
 
     def _sources(self, box: Box) -> _Sources:
+        tokens = self.grid.tokens(box)
         computed: dict[Node, Tensor] = {}
         for side in self.sides:
-            computed.update(
-                zip(side.outputs, self._run_side(side, self.grid.tokens(box)))
-            )
+            computed.update(zip(side.outputs, self._run_side(side, tokens)))
         nodes = self.pairs.sources
         values = [computed[node] for node in nodes]
         return _Sources(values, list(map(self._block_bounds, nodes, values)))
@@ -290,9 +289,8 @@ class ByBounding:
         ]
         states = []
         for part in self._batches(blocks, size):
-            lines = self._decide_at(bounds, _coordinates(part, size, offsets)).flatten(
-                1
-            )
+            place = _coordinates(part, size, offsets)
+            lines = self._decide_at(bounds, place).flatten(1)
             least = lines.amin(1)
             states.append(least.where(least == lines.amax(1), PARTIAL))
         return torch.cat(states)
@@ -302,20 +300,17 @@ class ByBounding:
     ) -> Tensor:
         """The state of each block, going by its tokens at the given offsets."""
         rows, columns = offsets
+        sizes = (len(blocks), len(rows), len(columns))
         memory = lambda n: self.pairs.memory_in_tiles(n) + 8 * n[0] * (n[1] + n[2])
         states: list[Tensor] = []
-        for part, r, c in chunks(
-            (len(blocks), len(rows), len(columns)), memory, self.budget
-        ):
-            place = _coordinates(
-                blocks[part], self.grid.tile[2:], (rows[r], columns[c])
-            )
+        for part, r, c in chunks(sizes, memory, self.budget):
+            piece = (rows[r], columns[c])
+            place = _coordinates(blocks[part], self.grid.tile[2:], piece)
             (allowed,) = self.pairs.run([_gather(x, place) for x in sources.values])
             allowed = allowed.view(torch.uint8).flatten(1).expand(len(place[0]), -1)
             state = allowed.amin(1) + allowed.amax(1)
-            if (
-                r.start or c.start
-            ):  # Another piece of a block that is too large for one.
+            # A very large block comes in several pieces.
+            if r.start or c.start:
                 state = state.where(state == states.pop(), PARTIAL)
             states.append(state)
         return torch.cat(states) if len(states) > 1 else states[0]
