@@ -19,7 +19,9 @@ def spy_on_new_group():
 
 
 def never_skip():
-    return mock.patch.object(device_mesh, "_can_skip_new_groups", lambda: False)
+    return mock.patch.object(
+        device_mesh, "_can_skip_new_groups", lambda: False, create=True
+    )
 
 
 def build_groups(ranks, rank):
@@ -71,11 +73,16 @@ class TestMeshOwnGroups(TestCase):
         self.assertEqual(barrier.call_count, 6)
 
     def test_every_rank_joins_each_split_of_a_bound_communicator(self):
-        with fake_world(8), mock.patch.object(c10d, "_get_split_source") as source:
+        with (
+            fake_world(8),
+            mock.patch.object(c10d, "_get_split_source") as source,
+            # Without an accelerator, the mesh splits through new_group.
+            mock.patch.object(torch.cuda, "is_available", lambda: False),
+            mock.patch.object(torch.accelerator, "is_available", lambda: False),
+        ):
             dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
-            self.assertFalse(c10d._can_skip_new_groups())
-            dist.new_group([1, 2])
-        source.return_value.perform_nocolor_split.assert_called_once()
+            DeviceMesh("cpu", [[1, 2], [3, 4]])
+        self.assertEqual(source.return_value.perform_nocolor_split.call_count, 4)
 
     def test_invalid_rank_in_another_group_raises(self):
         with fake_world(4), self.assertRaisesRegex(ValueError, "world_size"):
