@@ -36,11 +36,8 @@ def model(x, *shards):
 
 
 def reloaded(gm):
-    gm = GraphPickler.loads(
-        GraphPickler.dumps(gm), FakeTensorMode(shape_env=ShapeEnv())
-    )
-    gm.recompile()
-    return gm
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    return GraphPickler.loads(GraphPickler.dumps(gm), mode)
 
 
 class TestGraphPicklerCollectives(TestCase):

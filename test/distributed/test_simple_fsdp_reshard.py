@@ -138,6 +138,12 @@ class TestReshardAfterForward(TestCase):
         gm = trace(train, torch.randn(2, 4, requires_grad=True), torch.randn(1, 4))
         self.assertEqual(len(calls(reshard_after_forward(gm), *GATHERS)), 2)
 
+    def test_bucketed_graph_is_refused(self):
+        x = torch.randn(16, 32, requires_grad=True)
+        gm = trace_step(step, self._experts(2), x).graph_module
+        with self.assertRaisesRegex(ValueError, "before bucketing"):
+            reshard_after_forward(manual_overlap_bucketing(gm, [["0", "1"]]))
+
     def test_graph_without_a_backward_is_reported(self):
         with self.assertWarnsRegex(UserWarning, "no backward"):
             reshard_after_forward(trace(gather, torch.ones(1)))

@@ -1,6 +1,7 @@
 # Owner(s): ["module: fx"]
 
 from functools import partial
+from unittest import mock
 
 import torch
 from torch._functorch._aot_autograd.utils import copy_fwd_metadata_to_bw_nodes
@@ -144,6 +145,14 @@ class TestFlexRegions(TestCase):
         gm = trace(with_gradients(forward), *self.inputs)
         self._compile(gm, dense)
         self.assertEqual(calls(gm, FORWARD, BACKWARD), [])
+
+    def test_only_an_unannotated_call_warns_that_it_is_unfused(self):
+        attend = flex("cpu")
+        with mock.patch("torch.nn.attention.flex_attention._warn_once") as warn:
+            trace(annotated(attend), *self.inputs)
+            warn.assert_not_called()
+            trace(attend, *self.inputs)
+            warn.assert_called_once()
 
     def test_layers_with_different_masks_do_not_share_code(self):
         def window(size):

@@ -86,13 +86,21 @@ def reshard_after_forward(gm: GraphModule) -> GraphModule:
             "Trace the call to torch.autograd.grad together with the forward.",
             stacklevel=2,
         )
+    c10d = torch.ops._c10d_functional
+    if graph.find_nodes(
+        op="call_function", target=c10d.all_gather_into_tensor_out.default
+    ):
+        raise ValueError(
+            "reshard_after_forward cannot repeat all-gathers that are bucketed. "
+            "Call it before bucketing."
+        )
     effects = Effects(graph)
     writers: dict[Hashable, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         for storage in effects.writes(node):
             writers[storage].append(node)
 
-    all_gather = torch.ops._c10d_functional.all_gather_into_tensor.default
+    all_gather = c10d.all_gather_into_tensor.default
     for gather in graph.find_nodes(op="call_function", target=all_gather):
         preparations = None if gather in backward else _preparations(gather)
         if preparations is None:
