@@ -1,6 +1,8 @@
 # Owner(s): ["module: flex attention"]
 
 
+import gc
+
 import torch
 from torch._inductor.test_case import run_tests, TestCase
 from torch.nn.attention.flex_attention import flex_attention
@@ -29,6 +31,11 @@ def spread_rows(values):
 
 
 class TestLargeOffsets(TestCase):
+    def tearDown(self):
+        super().tearDown()
+        gc.collect()
+        torch.cuda.empty_cache()
+
     @parametrize("q_length", [128, 3])
     def test_captured_table(self, device, q_length):
         qkv = make_qkv(device, 1, 1, q_length, kv_length=128, dtype=torch.half)
