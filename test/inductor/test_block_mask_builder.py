@@ -530,9 +530,10 @@ class TestBlockMaskBuilderOnCpu(TestCase):
             with self.assertRaisesRegex(IndexError, "out of bounds"):
                 create_block_mask(mask_mod, 1, 1, 1024, 1024, "cpu")
 
-    def test_numpy_lengths(self):
+    def test_numpy_integers(self):
+        window = lambda b, h, i, j: i - j < np.int64(300)
         with CountElements() as count:
-            create_block_mask(causal, 1, 1, np.int32(4096), np.int64(4096), "cpu")
+            create_block_mask(window, 1, 1, np.int32(4096), np.int64(4096), "cpu")
         self.assertLess(count.total, 4096**2 / 4)
 
     def test_optional_arguments(self):

@@ -7,6 +7,7 @@ tensors, and whatever would make the record depend on that one pair (control flo
 
 import functools
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -109,6 +110,10 @@ def _is_scalar_index(index: object) -> bool:
     if isinstance(index, Tensor):
         return index.dim() == 0 and index.dtype in (torch.int64, torch.int32)
     return type(index) is int
+
+
+def _is_numpy_integer(x: object) -> bool:
+    return not isinstance(x, (Tensor, int)) and isinstance(x, Integral)
 
 
 def _are_plain_scalars(operands: Sequence[object]) -> bool:
@@ -243,6 +248,7 @@ class _Recorder(TorchFunctionMode):
             call = functools.partial(func, **kwargs)
         elif kwargs:
             return False
+        args = [int(x) if _is_numpy_integer(x) else x for x in args]
         if not _are_plain_scalars(args):
             return False
 
