@@ -64,7 +64,7 @@ def limits(
         mock.patch(f"{BUILDER}.classify._BOX_BYTES", box),
         mock.patch(f"{BUILDER}.classify._GROUP", group),
         mock.patch(f"{BUILDER}.classify._PAIRS_PER_CALL", call),
-        mock.patch.dict(f"{BUILDER}.classify._MIN_BYTES_TO_SAMPLE", both(0)),
+        mock.patch.dict(f"{BUILDER}.classify._MIN_PAIRS_TO_SAMPLE", both(0)),
         mock.patch.dict(f"{BUILDER}.tables._MAX_BLOCKS_TO_SORT", both(panel >> 20)),
         mock.patch(f"{BUILDER}.tables._PANEL_BLOCKS", panel),
     ):
@@ -344,10 +344,8 @@ class TestBlockMaskBuilder(TestCase):
         templates = itertools.chain(*expressions.rules.values())
         for template, _ in itertools.product(templates, range(DRAWS // 40)):
             source = expressions.expand(rng, template, 1)
-            nodes, output, _ = trace(
-                expressions.function(f"{source} != 0"), grid.device
-            )
-            classifier = classify.ByBounding(nodes, output, grid)
+            output, _ = trace(expressions.function(f"{source} != 0"), grid.device)
+            classifier = classify.ByBounding(output, grid)
             sources = classifier._sources(tuple(slice(0, n) for n in grid.shape))
             pairs = classifier.pairs
             pairs.run(list(map(check, pairs.sources, *sources)), step)

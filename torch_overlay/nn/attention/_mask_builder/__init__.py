@@ -70,7 +70,7 @@ def _is_small(program: Program, grid: Grid, sizes: Sequence[int]) -> bool:
     chunk = CHUNK_BYTES[grid.device.type]
     return (
         math.prod(sizes) <= _MIN_PAIRS_TO_BOUND[grid.device.type]
-        and program.memory(sizes) <= 8 * chunk
+        and program.memory(sizes) <= 4 * chunk
         and program.memory(grid.tile) <= chunk
     )
 
@@ -86,7 +86,7 @@ def _build(
     device = _eager_device(device)
     if device is None:
         return None
-    nodes, output, foreign = trace(mask_mod, device)
+    output, foreign = trace(mask_mod, device)
     if foreign:
         return None
 
@@ -97,11 +97,11 @@ def _build(
         classify = functools.partial(by_calling, mask_mod, grid)
     else:
         planes = [lengths[axis] if axis in output.axes else 1 for axis in (BATCH, HEAD)]
-        program = Program(nodes, [output])
+        program = Program([output])
         if _is_small(program, grid, (*planes, *lengths[2:])):
             classify = functools.partial(by_evaluating, program, grid)
         else:
-            classify = ByBounding(nodes, output, grid)
+            classify = ByBounding(output, grid)
 
     def states(box: Box) -> Tensor:
         result = classify(box)

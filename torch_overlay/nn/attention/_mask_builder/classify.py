@@ -32,7 +32,7 @@ _GROUP = 16  # Blocks along each side of a group.
 # The sampled tokens of a block of 128: its corners, and many different distances.
 _SAMPLE = (0, 1, 3, 7, 20, 44, 96, 127)
 # Below this, evaluating the undecided blocks is quicker than sampling them first.
-_MIN_BYTES_TO_SAMPLE = {"cpu": 0, "cuda": 384 << 20}
+_MIN_PAIRS_TO_SAMPLE = {"cpu": 0, "cuda": 1 << 24}
 _BOX_BYTES = 128 << 20  # For the values of each token and the bounds of each group.
 _BYTES_PER_BLOCK = 64  # For a block's coordinates and a rule's temporaries.
 _PAIRS_PER_CALL = 1 << 22  # For a function whose use of memory is unknown.
@@ -154,16 +154,16 @@ class _Sources(NamedTuple):
 class ByBounding:
     """Evaluates only the pairs that interval arithmetic leaves in doubt."""
 
-    def __init__(self, nodes: Sequence[Node], output: Node, grid: Grid) -> None:
+    def __init__(self, output: Node, grid: Grid) -> None:
         self.grid = grid
-        self.budget = CHUNK_BYTES[grid.device.type]
+        # A mask of few blocks holds little else, and its time goes into launches.
+        few_blocks = math.prod(grid.shape) <= 1 << 16
+        self.budget = CHUNK_BYTES[grid.device.type] * (2 if few_blocks else 1)
         self.pairs = Program(
-            nodes, [output], lambda node: not node.reads_pairs and node.op != "constant"
+            [output], lambda node: not node.reads_pairs and node.op != "constant"
         )
         self.sides = [
-            Program(
-                nodes, [x for x in self.pairs.sources if (KEY in x.axes) == of_keys]
-            )
+            Program([x for x in self.pairs.sources if (KEY in x.axes) == of_keys])
             for of_keys in (False, True)
         ]
 
@@ -256,9 +256,9 @@ class ByBounding:
             blocks = torch.stack([c.expand(states.shape)[where] for c in place], 1)
 
         tile = self.grid.tile[2:]
-        memory = lambda: self.pairs.memory_in_tiles((len(found), *tile))
-        worth_sampling = memory() > _MIN_BYTES_TO_SAMPLE[self.grid.device.type]
-        if worth_sampling and math.prod(tile) > 4 * len(_SAMPLE) ** 2:
+        area = math.prod(tile)
+        many = len(found) * area > _MIN_PAIRS_TO_SAMPLE[self.grid.device.type]
+        if many and area > 4 * len(_SAMPLE) ** 2:
             sample = torch.tensor([_sample(n) for n in tile], device=self.grid.device)
             sampled = self._evaluate(sources, blocks, sample)
             rest = (sampled != PARTIAL).nonzero().squeeze(1)
@@ -266,7 +266,7 @@ class ByBounding:
                 return states
             found, blocks = found[rest], blocks[rest]
             for axis in (QUERY, KEY):
-                if memory() > 4 * self.budget:
+                if self.pairs.memory_in_tiles((len(found), *tile)) > 4 * self.budget:
                     decided = self._decide_lines(sources, blocks, axis)
                     states[found.unbind(1)] = decided
                     rest = (decided == PARTIAL).nonzero().squeeze(1)

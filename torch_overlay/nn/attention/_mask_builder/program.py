@@ -1,4 +1,4 @@
-"""A mask_mod as a list of operations that can be run on many indices at once.
+"""A mask_mod as a graph of operations that can be run on many indices at once.
 
 A value has four leading dimensions, one for each axis, followed by the shape that the
 mask_mod saw. Values broadcast, so an operation costs only as much as the axes it reads.
@@ -85,32 +85,42 @@ def compute(node: Node, inputs: Sequence[Any]) -> Tensor:
     return out.reshape(*sizes, *node.shape)
 
 
-class Program:
-    """The steps that lead from ``sources`` to ``outputs``.
+def _depth_first(
+    outputs: Sequence[Node], is_source: Callable[[Node], bool]
+) -> list[Node]:
+    """Each node just after its inputs, which keeps few values alive at a time."""
+    order: dict[Node, None] = {}
+    stack = [(node, False) for node in outputs]
+    while stack:
+        node, has_inputs = stack.pop()
+        if has_inputs or is_source(node):
+            order[node] = None
+        elif node not in order:
+            stack.append((node, True))
+            stack += [(x, False) for x in node.inputs[::-1] if isinstance(x, Node)]
+    return list(order)
 
-    ``nodes`` is in order of evaluation, and ``is_source`` says where to stop.
-    """
+
+class Program:
+    """The steps that lead to ``outputs`` from the nodes that ``is_source`` accepts."""
 
     def __init__(
         self,
-        nodes: Sequence[Node],
         outputs: Sequence[Node],
         is_source: Callable[[Node], bool] = lambda node: node.op == "index",
     ) -> None:
         self.outputs = outputs
         self.sources: list[Node] = []
         # Each step, with the values that no later step reads.
-        self.steps: list[tuple[Node, list[Node]]] = []
+        self.steps: list[tuple[Node, set[Node]]] = []
         needed = set(outputs)
-        for node in reversed(nodes):
-            if node not in needed:
-                continue
+        for node in reversed(_depth_first(outputs, is_source)):
             if is_source(node):
                 self.sources.append(node)
                 continue
             dead = {x for x in node.inputs if isinstance(x, Node)} - needed
             needed |= dead
-            self.steps.append((node, list(dead)))
+            self.steps.append((node, dead))
         self.steps.reverse()
 
     def run(

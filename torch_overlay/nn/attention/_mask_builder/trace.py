@@ -142,8 +142,13 @@ def _mutates(func: Any, kwargs: dict[str, Any]) -> bool:
     return name.endswith("_") or "out" in kwargs or bool(kwargs.get("inplace"))
 
 
+def _cast(node: Node, dtype: torch.dtype) -> Node:
+    if node.dtype == dtype:
+        return node
+    return Node("cast", dtype, node.shape, node.axes, [node], lambda x: x.to(dtype))
+
+
 class Trace(NamedTuple):
-    nodes: list[Node]
     # None if the record is not a complete account of a boolean scalar.
     output: Node | None
     # Whether the function returned a tensor subclass, or a tensor on another device.
@@ -158,7 +163,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
-        self.nodes: list[Node] = []
+        self.constants: list[Node] = []
         self.complete = True
         # By id: the tensor (kept, so that the id stays its own), its node and version.
         self.traced: dict[int, tuple[Tensor, Node, int]] = {}
@@ -187,10 +192,6 @@ class _Recorder(TorchFunctionMode):
             except _Unrecordable:
                 self.complete = False
 
-    def add(self, node: Node) -> Node:
-        self.nodes.append(node)
-        return node
-
     def bind(self, tensor: Tensor, node: Node) -> None:
         plain = get_unwrapped(tensor)
         if type(plain) is not Tensor or plain.device != self.device:
@@ -199,7 +200,9 @@ class _Recorder(TorchFunctionMode):
 
     def node_of(self, tensor: Tensor) -> Node:
         if not is_functorch_wrapped_tensor(tensor):
-            return self.add(Node("constant", tensor.dtype, tensor.shape, value=tensor))
+            constant = Node("constant", tensor.dtype, tensor.shape, value=tensor)
+            self.constants.append(constant)
+            return constant
         _, node, version = self.traced.get(id(tensor), (None, None, None))
         # It was made, or changed through an alias, by something that this mode missed.
         if node is None or get_unwrapped(tensor)._version != version:
@@ -208,13 +211,7 @@ class _Recorder(TorchFunctionMode):
 
     def _derive(self, op: str, call: Any, inputs: Sequence[Any], out: Tensor) -> None:
         axes = frozenset().union(*[x.axes for x in inputs if isinstance(x, Node)])
-        self.bind(out, self.add(Node(op, out.dtype, out.shape, axes, inputs, call)))
-
-    def _cast(self, node: Node, dtype: torch.dtype) -> Node:
-        if node.dtype == dtype:
-            return node
-        cast = lambda x: x.to(dtype)
-        return self.add(Node("cast", dtype, node.shape, node.axes, [node], cast))
+        self.bind(out, Node(op, out.dtype, out.shape, axes, inputs, call))
 
     def _record(
         self, op: str, swap: bool, func: Any, args: Any, kwargs: Any, out: Any
@@ -222,11 +219,9 @@ class _Recorder(TorchFunctionMode):
         if isinstance(out, Tensor) and args:
             if op == "filled":
                 value = get_unwrapped(out).reshape(1, 1, 1, 1, *out.shape).clone()
-                return self.bind(
-                    out, self.add(Node(op, out.dtype, out.shape, value=value))
-                )
+                return self.bind(out, Node(op, out.dtype, out.shape, value=value))
             if op == "cast" and is_functorch_wrapped_tensor(args[0]):
-                return self.bind(out, self._cast(self.node_of(args[0]), out.dtype))
+                return self.bind(out, _cast(self.node_of(args[0]), out.dtype))
             if out.dim() == 0 and self._elementwise(op, swap, func, args, kwargs, out):
                 return None
         return self._opaque(func, args, kwargs, out)
@@ -261,7 +256,7 @@ class _Recorder(TorchFunctionMode):
             # Once they have dimensions, the others would outrank the constant's dtype.
             for k, x in nodes:
                 if x.op != "constant" and (op, k) != ("where", 0):
-                    inputs[k] = self._cast(x, out.dtype)
+                    inputs[k] = _cast(x, out.dtype)
         self._derive(op, call, inputs, out)
         return True
 
@@ -322,10 +317,8 @@ class _Recorder(TorchFunctionMode):
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not any(map(is_functorch_wrapped_tensor, tensors)):
             # The steps so far must keep the values that they read.
-            for node in self.nodes:
-                if node.op == "constant" and any(
-                    torch._C._is_alias_of(node.value, x) for x in tensors
-                ):
+            for node in self.constants:
+                if any(torch._C._is_alias_of(node.value, x) for x in tensors):
                     node.value = node.value.clone()  # type: ignore[union-attr]
             return func(*args, **kwargs)
 
@@ -336,19 +329,19 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         result = self.__torch_function__(pure, (), args, kwargs)
         out = func(*args, **kwargs)
-        self._try(lambda: self.bind(out, self._cast(self.node_of(result), out.dtype)))
+        self._try(lambda: self.bind(out, _cast(self.node_of(result), out.dtype)))
         return out
 
     def finish(self, out: Tensor) -> Trace:
         plain = get_unwrapped(out) if is_functorch_wrapped_tensor(out) else out
         if type(plain) is not Tensor or plain.device != self.device:
-            return Trace([], None, foreign=True)
+            return Trace(None, foreign=True)
         if not self.complete or out.dtype != torch.bool or out.dim():
-            return Trace([], None)
+            return Trace(None)
         if plain is out:
             filled = Node("filled", out.dtype, value=out.view(1, 1, 1, 1))
-            return Trace([filled], filled)
-        return Trace(self.nodes, self.node_of(out))
+            return Trace(filled)
+        return Trace(self.node_of(out))
 
 
 def trace(mask_mod: Callable[..., Tensor], device: torch.device) -> Trace:
@@ -365,7 +358,7 @@ def trace(mask_mod: Callable[..., Tensor], device: torch.device) -> Trace:
             indices = [_add_batch_dim(zero, 0, level) for zero in zeros]
             for axis, index in enumerate(indices):
                 node = Node("index", index.dtype, axes=frozenset([axis]))
-                recorder.bind(index, recorder.add(node))
+                recorder.bind(index, node)
             with recorder:
                 out = mask_mod(*indices)
                 if out.dim() and out.numel() == 1:  # It captured a one-element tensor.
@@ -373,4 +366,4 @@ def trace(mask_mod: Callable[..., Tensor], device: torch.device) -> Trace:
             return recorder.finish(out)
     except Exception:
         # If the fault is the function's, evaluating it directly raises it again.
-        return Trace([], None)
+        return Trace(None)
