@@ -28,7 +28,7 @@ class Template:
     def __init__(self, mod: Mod, walk: Walk, score_dtype: torch.dtype | None) -> None:
         self._skeleton = walk.skeleton
         self._originals = walk.originals
-        self._has_shared_leaves = walk.has_shared_leaves
+        self.has_shared_leaves = walk.has_shared_leaves
         self._score_dtype = score_dtype
         self._leaf_ids = tuple(map(id, walk.leaves))
         self._examples = [
@@ -46,7 +46,7 @@ class Template:
         source = self._source()
         if source is not None and tuple(map(id, leaves)) == self._leaf_ids:
             return source
-        if self._has_shared_leaves:
+        if self.has_shared_leaves:
             # A function cannot be given globals of its own in a way that Dynamo respects.
             return bind(self.program(leaves), leaves)
         return Rebuild(leaves, self._originals, alter_shared=False)(self._skeleton)
@@ -64,7 +64,7 @@ class Template:
 
             def call(*args: Any) -> Tensor:
                 build = Rebuild(
-                    args[first_leaf:], self._originals, self._has_shared_leaves
+                    args[first_leaf:], self._originals, self.has_shared_leaves
                 )
                 return build(self._skeleton)(*args[:first_leaf])
 
