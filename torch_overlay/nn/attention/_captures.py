@@ -74,6 +74,18 @@ class Template:
             _programs[key] = program
         return program
 
+    def program_or_none(self) -> Program | None:
+        from torch.nn.attention._mod_tracer import UntraceableModError
+
+        try:
+            return self.program()
+        except UntraceableModError:
+            return None
+
+    def inputs_for(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        """What the program takes, given other leaves."""
+        return leaves
+
     def _is_traced(self) -> bool:
         """Whether the function is a program whose inputs are exactly the leaves."""
         return self._skeleton[0] == "traced" and all(
@@ -90,12 +102,8 @@ class Template:
             return True
         if self._is_traced() == other._is_traced():
             return False
-        from torch.nn.attention._mod_tracer import UntraceableModError
-
-        try:
-            return self.program() == other.program()
-        except UntraceableModError:
-            return False
+        program = self.program_or_none()
+        return program is not None and program == other.program_or_none()
 
     def __hash__(self) -> int:
         return len(self)  # all that a function and its traced form share
@@ -139,7 +147,13 @@ class _CompiledTemplate:
     def fill(self, leaves: Sequence[Any]) -> Mod:
         if all(new is old for new, old in zip(leaves, self.leaves())):
             return self._mod
-        return bind(self.program(), [*leaves, *self._inputs[len(leaves) :]])
+        return bind(self.program(), self.inputs_for(leaves))
+
+    def program_or_none(self) -> Program | None:
+        return None if isinstance(self._program, str) else self._program
+
+    def inputs_for(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        return [*leaves, *self._inputs[len(leaves) :]]
 
     def __len__(self) -> int:
         return len(self.leaves())

@@ -106,7 +106,7 @@ def _is_plain_class(cls: type) -> bool:
         return False
     return (
         not _is_library(cls.__module__)
-        or cls.__module__.startswith(("torch.nn.", "torch.distributed.pipelining"))
+        or cls.__module__.startswith("torch.nn.")
         or cls is types.SimpleNamespace
         or issubclass(cls, torch.nn.Module)
     )

@@ -192,3 +192,16 @@ def reads_argument(program: Program, position: int) -> bool:
         for step in steps
         if not (step[0].startswith("aten.new_") or "_like." in step[0])
     )
+
+
+def indexed_dims(program: Program, input_index: int, position: int) -> list[int | None]:
+    """For each use of an input, the dimension that it looks up by that very argument, or None."""
+    source, index = ("register", program[0] + input_index), ("register", position)
+    dims: list[int | None] = []
+    for step in program[1]:
+        if source in arguments_of(step):
+            is_lookup = step[0] == LOOKUP and step[1][0] == source
+            indices = step[1][1][1:] if is_lookup else ()
+            is_direct = indices.count(index) == 1 and source not in indices
+            dims.append(indices.index(index) if is_direct else None)
+    return dims
