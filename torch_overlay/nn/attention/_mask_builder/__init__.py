@@ -21,7 +21,7 @@ from .trace import trace
 # Up to this many pairs, tracing the function gains nothing.
 _MIN_PAIRS = 1 << 18
 # Up to this many pairs, evaluating them all is quicker than bounding them.
-_MIN_PAIRS_TO_BOUND = {"cpu": 1 << 19, "cuda": 1 << 26}
+_MIN_PAIRS_TO_BOUND = {"cpu": 1 << 16, "cuda": 1 << 26}
 
 
 def build_tables(
