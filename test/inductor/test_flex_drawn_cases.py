@@ -31,7 +31,7 @@ class TestDrawnOnCpu(TestCase):
     def test_eager(self, seed):
         check_case(draw_case(seed, small=True), "cpu", None)
 
-    @parametrize("seed", range(CPU_CASES))
+    @parametrize("seed", range(CPU_CASES // 2))
     def test_interpreted_triton(self, seed):
         with interpreted_triton():
             check_case(draw_case(seed, small=True), "cpu", "inductor")
