@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.nn.attention._mask_analysis.program import BATCH, HEAD, KEY, Program, QUERY
+from torch.nn.attention._mask_analysis.trace import trace
 
 from .chunks import Box, CHUNK_BYTES
 from .classify import by_calling, by_evaluating, ByBounding, Grid, PARTIAL
-from .program import BATCH, HEAD, KEY, Program, QUERY
 from .tables import make_tables
-from .trace import trace
 
 
 # Up to this many pairs, tracing the function gains nothing.

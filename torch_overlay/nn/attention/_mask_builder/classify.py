@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention._mask_analysis import intervals
+from torch.nn.attention._mask_analysis.intervals import Interval
+from torch.nn.attention._mask_analysis.program import KEY, Node, Program, QUERY
 
-from . import intervals
 from .chunks import Box, cdiv, CHUNK_BYTES, chunks, in_chunks, sizes_of
-from .intervals import Interval
-from .program import KEY, Node, Program, QUERY
 
 
 # A state is "all pairs" plus "some pair". Bounds that decide nothing also give PARTIAL.

@@ -1,0 +1,1 @@
+"""Records what a mask_mod computes, and bounds it over ranges of indices."""
