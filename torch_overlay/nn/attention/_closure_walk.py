@@ -135,6 +135,7 @@ class Walk:
             # Whether a tensor hangs on a global, a class or a Python module.
             self.has_shared_leaves = False
             self._seen: dict[int, int] = {}
+            self._alive: list[Any] = []  # so that no id in _seen is used again
             self._holds_leaves: set[int] = set()
             self._leaf_visits = 0
             self._names_at_first_filter: int | None = None
@@ -162,6 +163,7 @@ class Walk:
 
     def _remember(self, value: Any, original: Any = None) -> None:
         self._seen[id(value)] = len(self.originals)
+        self._alive.append(value)
         self.originals.append(original)
 
     def _visit_new(self, value: Any, may_be_called: bool) -> tuple[Any, ...]:
