@@ -1,0 +1,79 @@
+"""Templates in Gluon, Triton's dialect with explicit layouts, shared memory and warp roles."""
+
+from typing import Any
+
+from torch._inductor.codegen.triton import texpr
+from torch._inductor.ir import TensorBox
+from torch._inductor.select_algorithm import TritonTemplate, TritonTemplateKernel
+
+
+_IMPORTS = """
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from torch._inductor.runtime import gluon_helpers
+"""
+
+_STAND_INS = {
+    "tl.full(": "gluon_helpers.full(",
+    "tl.sum(": "gluon_helpers.sum_tile(",
+    "triton_helpers.maximum(": "gluon_helpers.maximum(",
+    "triton_helpers.minimum(": "gluon_helpers.minimum(",
+}
+
+
+class GluonTemplateKernel(TritonTemplateKernel):
+    """Offers ``tensor`` and ``global_constants`` in place of ``load_input`` and ``store_output``."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._register_extra_template_env_fns(self.tensor, self.global_constants)
+
+    def gen_common_triton_imports(self) -> str:
+        return super().gen_common_triton_imports() + _IMPORTS
+
+    def jit_lines(self) -> str:
+        return super().jit_lines().replace("@triton.jit", "@gluon.jit")
+
+    def modification(self, *args: Any, **kwargs: Any) -> str:
+        code = super().modification(*args, **kwargs)
+        for call, stand_in in _STAND_INS.items():
+            code = code.replace(call, stand_in)
+        return code
+
+    def tensor(self, name: str | None) -> str:
+        """The pointer, sizes and strides of an input, or for ``None`` of the output."""
+
+        def show(*values: Any) -> str:
+            return ", ".join(texpr(self.rename_indexing(value)) for value in values)
+
+        if name is None:
+            node = self.output_node
+            pointer = self.args.output(node.get_name())
+        else:
+            node = self.named_input_nodes[name]
+            pointer = self.args.input(node.get_name())
+        if offset := node.get_layout().offset:
+            pointer += f" + {show(offset)}"
+        return f"{pointer}, [{show(*node.get_size())}], [{show(*node.get_stride())}]"
+
+    def global_constants(self) -> str:
+        """Defines the template's options for all of its functions."""
+        constants = {**self.meta, "INDEX_DTYPE": self.index_dtype}
+        return "\n".join(f"{k} = gl.constexpr({v})" for k, v in constants.items())
+
+
+class GluonTemplate(TritonTemplate):
+    kernel_type = GluonTemplateKernel
+
+    def lower(self, *, max_registers: int, **kwargs: Any) -> TensorBox:
+        """Adds the kernel to the graph. ``kwargs`` are those of ``generate``.
+
+        The layouts of the inputs must be frozen. ``max_registers`` is a thread's share at
+        launch, which the warps of a specialized kernel then trade among themselves.
+        """
+        options = {"maxnreg": max_registers}
+        choice = self.generate(num_stages=1, triton_meta=options, **kwargs)
+        out = choice.output_node()
+        # The kernel stores its output itself, and leaves no place for an epilogue.
+        out.data.data.allow_epilogue_fusion = False
+        return out
