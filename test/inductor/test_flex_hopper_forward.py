@@ -1,0 +1,142 @@
+# Owner(s): ["module: flex attention"]
+
+import torch
+from torch._inductor import config
+from torch._inductor.test_case import run_tests, TestCase
+from torch.nn.attention.flex_attention import (
+    AuxRequest,
+    create_block_mask,
+    flex_attention,
+)
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_flex_attention import (
+    assert_near,
+    dense_attention,
+    dense_attention_with_lse,
+    make_qkv,
+)
+from torch.testing._internal.common_gluon import (
+    compile_for_h100,
+    gluon_kernels,
+    H100_SHARED_MEMORY,
+)
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+)
+
+
+HOPPER = {"BACKEND": "HOPPER"}
+
+
+def causal(b, h, i, j):
+    return i >= j
+
+
+def odd_score(score, b, h, i, j):
+    bent = score.relu().clamp(max=2.0) + score.sigmoid() + score.abs().log1p()
+    return bent - (i - j).abs().sqrt() * torch.exp2(-(h + 1.0))
+
+
+def inputs(device, head_dim=64, length=256, dtype=torch.half, **kwargs):
+    kwargs.setdefault("value_dim", min(head_dim, 128))
+    return make_qkv(
+        device, 2, 4, length, head_dim, dtype=dtype, requires_grad=False, **kwargs
+    )
+
+
+@instantiate_parametrized_tests
+class TestWithoutGpu(TestCase):
+    def generate(self, *args, **kwargs):
+        from torch.testing._internal.common_flex_hopper import hopper_kernels
+
+        with hopper_kernels() as kernels:
+            torch.compile(flex_attention)(*args, **kwargs)
+        (kernel,) = kernels
+        return kernel
+
+    def test_cpu_tensors_are_refused(self):
+        with self.assertRaisesRegex(NotImplementedError, "needs CUDA tensors"):
+            flex_attention(*inputs("cpu"), kernel_options=HOPPER)
+
+    def test_is_opt_in(self):
+        with gluon_kernels() as kernels:
+            torch.compile(flex_attention)(*inputs("cpu"))
+        self.assertEqual(kernels, [])
+
+    @parametrize("head_dim", [64, 128, 192])
+    def test_fits_an_h100(self, head_dim):
+        mask = create_block_mask(causal, None, None, 256, 256, "cpu")
+        kernel = self.generate(*inputs("cpu", head_dim), block_mask=mask)
+        binary = compile_for_h100(kernel)
+        self.assertIn(
+            "setmaxnreg.inc.sync.aligned.u32 232", " ".join(binary.ptx.split())
+        )
+        self.assertLessEqual(binary.shared_bytes, H100_SHARED_MEMORY)
+        self.assertLessEqual(binary.spilled_bytes, 16)
+        self.assertFalse(binary.is_serialized)
+
+    def test_refusals_give_the_reason(self):
+        dynamic = inputs("cpu")
+        torch._dynamo.mark_dynamic(dynamic[0], 2)
+        small_blocks = create_block_mask(causal, None, None, 256, 256, "cpu", 64)
+        for reason, qkv, kwargs in [
+            ("all bfloat16 or all float16", inputs("cpu", dtype=torch.float), {}),
+            (r"head dimensions .* not \(96, 96\)", inputs("cpu", 96), {}),
+            ("multiple of 128", inputs("cpu"), {"block_mask": small_blocks}),
+            ("fwd_BLOCK_M", inputs("cpu"), {"kernel_options": {"fwd_BLOCK_M": 64}}),
+            ("'sigmoid', 'sqrt'", inputs("cpu"), {"score_mod": odd_score}),
+            ("dynamic=False", dynamic, {}),
+        ]:
+            torch._dynamo.reset()
+            with self.assertRaisesRegex(RuntimeError, f"cannot serve.*{reason}"):
+                self.generate(*qkv, **kwargs)
+
+
+class TestOnDevice(TestCase):
+    def run_hopper(self, function):
+        from torch.testing._internal.common_flex_hopper import run_and_count_kernels
+
+        result, kernels = run_and_count_kernels(function)
+        self.assertEqual(kernels, 1)
+        return result
+
+    def test_row_statistics_and_a_consumer(self, device):
+        def late_queries(b, h, i, j):
+            return i - 200 >= j
+
+        @torch.compile
+        def attend(q, k, v):
+            out, aux = flex_attention(
+                q,
+                k,
+                v,
+                block_mask=mask,
+                return_aux=AuxRequest(lse=True, max_scores=True),
+                kernel_options=HOPPER,
+            )
+            return out.cos(), aux.lse, aux.max_scores
+
+        q, k, v = inputs(device, 128, 700)
+        mask = create_block_mask(late_queries, None, None, 700, 700, device)
+        with config.patch(max_autotune=True):
+            cosine, lse, max_scores = self.run_hopper(lambda: attend(q, k, v))
+        out, expected_lse = dense_attention_with_lse(q, k, v, late_queries)
+        assert_near(cosine, out.cos())
+        assert_near(lse, expected_lse, "lse")
+        scores = q.double() @ k.double().mT * 128**-0.5
+        visible = torch.ones_like(scores, dtype=torch.bool).tril(-200)
+        assert_near(max_scores, scores.where(visible, -torch.inf).amax(-1), "max")
+
+    def test_one_query_and_a_negative_scale(self, device):
+        qkv = inputs(device, 192, 1, kv_length=333)
+        attend = torch.compile(flex_attention)
+        out = self.run_hopper(lambda: attend(*qkv, scale=-0.1, kernel_options=HOPPER))
+        assert_near(out, dense_attention(*qkv, scale=-0.1))
+
+
+instantiate_device_type_tests(TestOnDevice, globals(), only_for=("cuda",))
+
+
+if __name__ == "__main__":
+    run_tests()
