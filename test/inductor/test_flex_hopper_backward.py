@@ -1,0 +1,212 @@
+# Owner(s): ["module: flex attention"]
+
+import torch
+from torch._inductor.test_case import run_tests, TestCase
+from torch.nn.attention.flex_attention import (
+    AuxRequest,
+    BlockMask,
+    create_block_mask,
+    flex_attention,
+)
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_flex_attention import (
+    assert_near,
+    assert_near_with_grads,
+    dense_attention_with_lse,
+    document_ids,
+    make_qkv,
+)
+from torch.testing._internal.common_flex_hopper import (
+    HOPPER,
+    hopper_kernels,
+    run_and_count_kernels,
+)
+from torch.testing._internal.common_gluon import compile_for_h100, H100_SHARED_MEMORY
+from torch.testing._internal.common_utils import (
+    DeterministicGuard,
+    instantiate_parametrized_tests,
+    parametrize,
+)
+
+
+def causal(b, h, i, j):
+    return i >= j
+
+
+def with_gaps(b, h, i, j):
+    """Differs by head, and leaves whole blocks of queries and of keys unused."""
+    return (i >= j + 150 * h) & (j // 256 != 1)
+
+
+def soft_cap(score, b, h, i, j):
+    return 2 * torch.tanh(score / 2)
+
+
+def inputs(device, head_dim, length, dtype=torch.half, heads=4, **kwargs):
+    kwargs |= {"value_dim": min(head_dim, 128), "dtype": dtype}
+    return make_qkv(device, 2, heads, length, head_dim, **kwargs)
+
+
+def attend(q, k, v, score_mod=None, mask=None):
+    aux = AuxRequest(lse=True)
+    out, aux = flex_attention(
+        q, k, v, score_mod, mask, enable_gqa=True, kernel_options=HOPPER, return_aux=aux
+    )
+    return out, aux.lse
+
+
+@instantiate_parametrized_tests
+class TestWithoutGpu(TestCase):
+    def generate(self, head_dim, score_mod=None, length=256):
+        qkv = inputs("cpu", head_dim, length)
+        mask = create_block_mask(causal, None, None, length, length, "cpu")
+        with hopper_kernels() as kernels:
+            out = torch.compile(flex_attention)(*qkv, score_mod, mask)
+            out.backward(torch.ones_like(out))
+        return kernels
+
+    @parametrize("head_dim", [64, 128, 192])
+    def test_fits_an_h100(self, head_dim):
+        kernels = self.generate(head_dim)
+        self.assertEqual(len(kernels), 2)
+        binary = compile_for_h100(kernels[1])
+        self.assertIn("cp.reduce.async.bulk.tensor", binary.ptx)
+        self.assertLessEqual(binary.shared_bytes, H100_SHARED_MEMORY)
+        self.assertLessEqual(binary.spilled_bytes, 128)
+        self.assertFalse(binary.is_serialized)
+
+    def test_captured_gradients_compile(self):
+        scale = torch.ones((), requires_grad=True)
+        bias = torch.ones(200, requires_grad=True)
+        _, kernel = self.generate(128, lambda s, b, h, i, j: s * scale + bias[j], 200)
+        binary = compile_for_h100(kernel)
+        self.assertRegex(binary.ptx, r"(atom|red)\.global\S*add")
+        self.assertLessEqual(binary.shared_bytes, H100_SHARED_MEMORY)
+
+    def test_deterministic_mode_keeps_the_triton_backward(self):
+        with DeterministicGuard(True):
+            self.assertEqual(len(self.generate(64)), 1)
+
+
+class TestOnDevice(TestCase):
+    def check(self, qkv, mask_mod=None, score_mod=None, mask=None, leaves=None):
+        q, k, _ = qkv
+        if mask_mod and not mask:
+            mask = create_block_mask(mask_mod, *q.shape[:3], k.size(2), q.device)
+
+        def compare():
+            assert_near_with_grads(
+                torch.compile(attend)(*qkv, score_mod, mask),
+                dense_attention_with_lse(*qkv, mask_mod, score_mod),
+                leaves or qkv,
+            )
+
+        self.assertEqual(run_and_count_kernels(compare)[1], 2)
+
+    def test_more_tiles_than_multiprocessors(self, device):
+        qkv = inputs(device, 128, 1152, torch.bfloat16, heads=16, kv_heads=4)
+        by_token = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv]
+        self.check(by_token, causal)
+
+    def test_ragged_documents(self, device):
+        ids = document_ids(device, 300, 777, length=1000)
+        self.check(
+            inputs(device, 192, 1000),
+            lambda b, h, i, j: (i >= j) & (ids[b, i] == ids[b, j]),
+        )
+
+    def test_no_mask(self, device):
+        self.check(inputs(device, 64, 301, kv_length=777))
+
+    def test_soft_cap_and_keys_shared_by_the_batch(self, device):
+        q, k, v = inputs(device, 128, 768, kv_heads=2)
+        self.check((q, k[:1], v[:1]), lambda b, h, i, j: (i - j).abs() < 300, soft_cap)
+
+    def test_alibi_with_empty_rows(self, device):
+        slopes = torch.rand(4, device=device) / 8
+        qkv = inputs(device, 64, 900, kv_heads=1)
+        self.check(qkv, with_gaps, lambda s, b, h, i, j: s + slopes[h] * (j - i))
+
+    def test_large_blocks_with_empty_rows(self, device):
+        qkv = inputs(device, 128, 1100, heads=8, kv_heads=2, kv_length=801)
+        mask = create_block_mask(with_gaps, None, 8, 1100, 801, device, 256)
+        self.check(qkv, with_gaps, mask=mask)
+
+    def test_captured_gradients(self, device):
+        scale = torch.tensor(0.7, device=device, requires_grad=True)
+        bias = torch.randn(4, 400, device=device, requires_grad=True)
+        qkv = inputs(device, 192, 400)
+        self.check(
+            qkv,
+            causal,
+            lambda s, b, h, i, j: s * scale + bias[h, i - j],
+            leaves=(*qkv, scale, bias),
+        )
+
+    def test_odd_layouts_and_lists_of_unequal_width(self, device):
+        q, k, v = inputs(device, 64, 512)
+        unaligned = torch.nn.functional.pad(q, (1, 2))[..., 1:65]
+        sliced = torch.cat([v, k], -1)[..., 64:]
+        repeated = v[:, :1].expand_as(v)
+        wide = create_block_mask(causal, None, None, 512, 512, device)
+        mask = BlockMask.from_kv_blocks(
+            wide.kv_num_blocks,
+            wide.kv_indices[..., :1].contiguous(),
+            wide.full_kv_num_blocks,
+            wide.full_kv_indices[..., :3],
+            mask_mod=causal,
+            seq_lengths=(512, 512),
+        )
+        self.check((unaligned, sliced, repeated), causal, mask=mask)
+
+    def test_offsets_past_32_bits(self, device):
+        q, k, v = inputs(device, 128, 256)
+        storage = torch.empty(2**31 + q[0].numel(), device=device, dtype=q.dtype)
+        far = storage.as_strided(k.shape, (2**31, *k.stride()[1:])).copy_(k.detach())
+        self.check((q, far.detach().requires_grad_(), v), causal)
+
+    def test_deterministic_mode(self, device):
+        qkv = inputs(device, 64, 1024)
+        cotangent = torch.randn_like(qkv[0])
+
+        def gradients(function):
+            out, _ = function(*qkv)
+            return torch.autograd.grad(out, qkv, cotangent.to(out.dtype))
+
+        with DeterministicGuard(True):
+            compiled = torch.compile(attend)
+            first, kernels = run_and_count_kernels(lambda: gradients(compiled))
+            self.assertEqual(first, gradients(compiled), atol=0, rtol=0)
+        self.assertEqual(kernels, 1)
+        for pair in zip(first, gradients(dense_attention_with_lse)):
+            assert_near(*pair)
+
+    def test_changing_masks_under_cuda_graphs(self, device):
+        def window(width):
+            return lambda b, h, i, j: (i >= j) & (i - j < width)
+
+        qkv = inputs(device, 128, 1024, heads=12)
+        cotangent = torch.randn_like(qkv[0])
+        mods = [window(torch.tensor(w, device=device)) for w in (0, 100, 400, 1024)]
+        masks = [create_block_mask(mod, 1, 1, 1024, 1024, device) for mod in mods]
+        expected = []
+        for mod in mods:
+            out, _ = dense_attention_with_lse(*qkv, mod)
+            expected.append((out, *torch.autograd.grad(out, qkv, cotangent.double())))
+
+        compiled = torch.compile(attend, mode="reduce-overhead")
+        for step in range(1000):
+            torch.compiler.cudagraph_mark_step_begin()
+            out, _ = compiled(*qkv, None, masks[step % 4])
+            actual = (out, *torch.autograd.grad(out, qkv, cotangent))
+            if step % 37 == 0:
+                for pair in zip(actual, expected[step % 4]):
+                    assert_near(*pair)
+        self.assertEqual(torch._dynamo.utils.counters["inductor"]["cudagraph_skips"], 0)
+
+
+instantiate_device_type_tests(TestOnDevice, globals(), only_for=("cuda",))
+
+
+if __name__ == "__main__":
+    run_tests()
