@@ -79,6 +79,8 @@ class _Context:
 def attributes_of(mask: "BlockMask") -> dict[str, Any]:
     if torch.compiler.is_dynamo_compiling():  # which cannot list an object's attributes
         names = [*mask._TENSOR_ATTRS, *mask._CONTEXT_ATTRS]
+        if hasattr(mask, "_added_attrs"):  # so a mask may name those that it has gained
+            names += ["_added_attrs", *mask._added_attrs]
         return {name: getattr(mask, name) for name in names}
     attributes = dict(vars(mask))
     attributes.pop(_EXTENT, None)
