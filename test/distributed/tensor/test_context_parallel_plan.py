@@ -1,0 +1,286 @@
+# Owner(s): ["oncall: distributed"]
+
+import copy
+import io
+import random
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import experimental
+from torch.nn.attention.flex_attention import (
+    AuxRequest,
+    BlockMask,
+    create_block_mask,
+    create_mask,
+    flex_attention,
+)
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_fake_world import fake_world
+from torch.testing._internal.common_flex_attention import (
+    assert_near,
+    dense_attention_with_lse,
+    make_qkv,
+)
+from torch.testing._internal.common_ranks import run_on_ranks
+from torch.testing._internal.common_utils import parametrize, run_tests, TestCase
+
+
+def make_plan(mask, **options):
+    mesh = init_device_mesh(mask.kv_indices.device.type, (dist.get_world_size(),))
+    return experimental.ContextParallelPlan(mask, mesh, **options)
+
+
+def packed(device, *offsets, **options):
+    offsets = [torch.tensor(x, device=device) for x in offsets]
+    return experimental.create_packed_block_mask(*offsets, **options)
+
+
+def window(device, size, length=200):
+    def mask_mod(b, h, i, j):
+        return (i >= j) & (i - j < size)
+
+    return create_block_mask(mask_mod, None, None, length, length, device, 16)
+
+
+def penalty(score, b, h, i, j):
+    return score - 0.02 * (h + 1) * (i - j).abs()
+
+
+def pairs_by_lists(mask, names):
+    """How often the lists of one direction make a kernel attend to each pair."""
+    total = 0
+    allowed = create_mask(mask.mask_mod, *mask.shape, device=mask.kv_indices.device)
+    for prefix, pairs in (("", allowed), ("full_", True)):
+        counts = getattr(mask, f"{prefix}{names}_num_blocks")
+        if counts is not None:
+            indices = getattr(mask, f"{prefix}{names}_indices").long()
+            listed = torch.arange(indices.size(-1)).to(counts) < counts[..., None]
+            blocks = torch.zeros_like(indices).scatter_add(-1, indices, listed.long())
+            blocks = blocks if names == "kv" else blocks.mT
+            for dim, size, length in zip((2, 3), mask.BLOCK_SIZE, mask.seq_lengths):
+                blocks = blocks.repeat_interleave(size, dim).narrow(dim, 0, length)
+            total = total + blocks * pairs
+    return total
+
+
+def drawn_mask(device, draw):
+    batch, heads, length = draw.randint(1, 2), draw.randint(1, 2), draw.randint(1, 90)
+    sizes = draw.choice([(4, 4), (8, 4), (4, 6)])
+    if draw.random() < 0.6:
+        ids = (torch.rand(batch, length, device=device) < 0.05).cumsum(1)
+
+        def mask_mod(b, h, i, j):
+            return (ids[b, i] == ids[b, j]) & (i >= j - 9 * h) | (j < 2)
+
+        return create_block_mask(mask_mod, batch, heads, length, length, device, sizes)
+    rows, columns = (-(-length // size) for size in sizes)
+    order = torch.rand(batch, heads, rows, columns, device=device).argsort().int()
+    counts = torch.randint(columns // 2 + 1, order.shape[:3]).to(order)
+    full = (counts, order.flip(-1)) if draw.random() < 0.5 else (None, None)
+    return BlockMask.from_kv_blocks(
+        counts, order, *full, BLOCK_SIZE=sizes, seq_lengths=(length, length)
+    )
+
+
+def attend(plan, inputs, cotangent):
+    """out, lse, dQ, dK and dV of this rank. Padding holds ones, which must not matter."""
+    shards = [plan.shard(x.detach(), 2, fill=1).requires_grad_() for x in inputs]
+    out, aux = flex_attention(
+        *shards,
+        penalty,
+        plan.block_mask,
+        enable_gqa=True,
+        return_aux=AuxRequest(lse=True),
+    )
+    grads = torch.autograd.grad(out, shards, plan.shard(cotangent, 2, fill=1))
+    return out, aux.lse, *grads
+
+
+def check_plan(device, mask, plan):
+    length = mask.seq_lengths[0]
+    inputs = make_qkv(device, 2, 4, length, kv_heads=2, value_dim=32)
+    out, lse = dense_attention_with_lse(*inputs, mask.mask_mod, penalty)
+    cotangent = torch.randn_like(out, dtype=torch.float32)
+    expected = out, lse, *torch.autograd.grad(out, inputs, cotangent.double())
+    actual = attend(plan, inputs, cotangent)
+    is_padding = plan.shard(lse[0, 0].isneginf(), 0, fill=True)
+    for name, ours, theirs in zip(("out", "lse", "dQ", "dK", "dV"), actual, expected):
+        assert_near(plan.unshard(ours, 2), theirs, name)
+        if name != "lse":
+            TestCase().assertEqual(ours[:, :, is_padding].count_nonzero(), 0)
+
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    first, second = (attend(plan, inputs, cotangent) for _ in range(2))
+    torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def check_bytes(device, plan):
+    """Compares the report with what the backend is handed."""
+    inputs = make_qkv(device, 1, 4, 200, kv_heads=2, value_dim=32)
+    shards = [plan.shard(x, 2) for x in inputs]
+    ops = torch.ops._c10d_functional
+    sent = received = 0
+
+    def all_to_all(x, *args):
+        nonlocal sent, received
+        out = ops.all_to_all_single(x, *args)
+        sent, received = sent + x.nbytes, received + out.nbytes
+        return out
+
+    spy = mock.Mock(all_to_all_single=all_to_all, wait_tensor=ops.wait_tensor)
+    with mock.patch(f"{experimental.__name__}._context_parallel._exchange._c10d", spy):
+        out = flex_attention(*shards, penalty, plan.block_mask, enable_gqa=True)
+        rank, token = dist.get_rank(), 2 * (16 + 32) * 4
+        counted = [plan.report.sent[rank] * token, plan.report.received[rank] * token]
+        TestCase().assertEqual([sent, received], counted)
+        out.sum().backward()
+        TestCase().assertEqual([sent, received], [sum(counted)] * 2)
+
+
+def check_disagreements(device):
+    odd = dist.get_rank() == 1
+    for mask, options, topic in [
+        (window(device, 40, 200 + odd), {}, "mask shapes"),
+        (window(device, 40 + 50 * odd), {}, "block lists"),
+        (window(device, 40 + odd), {}, "different mask_mods"),
+        (packed(device, [0, 50 + odd, 100]), {}, "different mask_mods"),
+        (window(device, 40), {"balance": odd}, "different options"),
+    ]:
+        with TestCase().assertRaisesRegex(ValueError, topic):
+            make_plan(mask, **options)
+
+
+def check_on_ranks(device):
+    documents = packed(
+        device, [0, 7, 120, 121, 170], [0, 9, 130, 140, 195], length=200, BLOCK_SIZE=16
+    )
+    # Without balance, the last rank holds only padding.
+    short = packed(device, [0, 90], length=200, causal=False, BLOCK_SIZE=16)
+    apart = packed(device, list(range(0, 200, 16)), length=200, BLOCK_SIZE=16)
+    cases = [
+        (documents, make_plan(documents, exchange="all_to_all"), "all_to_all"),
+        (documents, make_plan(documents, exchange="all_gather"), "all_gather"),
+        (short, make_plan(short, balance=False, exchange="all_gather"), "all_gather"),
+        (apart, make_plan(apart), "none"),
+    ]
+    if dist.get_world_size() > 2:
+        plan = make_plan(short, balance=False, max_keys=160)
+        cases.append((short, plan, "all_to_all"))
+    for mask, plan, collective in cases:
+        TestCase().assertEqual(plan.report.collective, collective)
+        check_plan(device, mask, plan)
+    check_bytes(device, cases[0][1])
+    check_disagreements(device)
+
+    plan, x = cases[0][1], torch.randn(3, 200, device=device, requires_grad=True)
+    (grad,) = torch.autograd.grad(plan.unshard(plan.shard(x, -1), -1), x, x)
+    dist.all_reduce(grad)
+    torch.testing.assert_close(grad, x, rtol=0, atol=0)
+
+
+class TestContextParallelPlan(TestCase):
+    def test_is_public(self, device):
+        self.assertIn("ContextParallelPlan", experimental.__all__)
+
+    def test_shards_of_drawn_masks_hold_every_pair_once(self, device):
+        draw = random.Random(0)
+        for _ in range(25):
+            mask, ranks = drawn_mask(device, draw), draw.randint(1, 5)
+            balance, expected = draw.random() < 0.7, pairs_by_lists(mask, "kv")
+            tokens = []
+            for rank in range(ranks):
+                with fake_world(ranks, rank):
+                    local = make_plan(mask, balance=balance).block_mask
+                i, j = local._query_positions, local._key_positions
+                own = expected[:, :, i] * (i >= 0)[:, None]
+                for names in ("kv", "q"):
+                    actual = pairs_by_lists(local, names)
+                    self.assertEqual(actual, own[..., j] * (j >= 0))
+                    self.assertEqual(actual.sum(), own.sum())
+                tokens += i[i >= 0].tolist()
+            self.assertEqual(
+                sorted(tokens) if balance else tokens, [*range(mask.shape[2])]
+            )
+
+    def test_work_and_traffic(self, device):
+        with fake_world(4):
+            report = make_plan(window(device, 17, 256), balance=False).report
+            self.assertEqual(report.work, (7, 8, 8, 8))
+            self.assertEqual(report.received, (0, 16, 16, 16))
+            self.assertEqual(report.sent, (16, 16, 16, 0))
+            self.assertRegex(
+                str(report), r"all_to_all.*192 tokens\n.*\n +0 +7 +0 +16 +64"
+            )
+            figure, work, traffic = mock.Mock(), mock.Mock(), mock.Mock()
+            figure.subplots.return_value = work, traffic
+            report.plot(figure)
+            work.bar.assert_called_once_with(range(4), report.work)
+            drawn = [call.args[1] for call in traffic.bar.call_args_list]
+            self.assertEqual(drawn, [report.received, report.sent])
+
+            report = make_plan(window(device, 512, 512)).report
+            self.assertEqual((report.imbalance, report.collective), (1, "all_to_all"))
+            everything = packed(device, [0, 512], causal=False)
+            self.assertEqual(make_plan(everything).report.collective, "all_gather")
+
+            sizes = torch.empty(40).log_normal_(5, 1).long()
+            mask = packed(device, [0, *sizes.cumsum(0).tolist()], BLOCK_SIZE=16)
+            report = make_plan(mask).report
+            self.assertLess(report.imbalance, 1.05)
+            self.assertLess(sum(report.received), report.all_gather)
+
+    def test_copies_keep_the_exchange(self, device):
+        with fake_world(2):
+            mask = make_plan(window(device, 40)).block_mask
+        file = io.BytesIO()
+        torch.save(mask, file)
+        file.seek(0)
+        move = torch.compile(lambda m: m.to(device), backend="eager", fullgraph=True)
+        for other in (copy.deepcopy(mask), torch.load(file), move(mask)):
+            for name in mask._added_attrs:
+                self.assertEqual(getattr(other, name), getattr(mask, name))
+
+    def test_bad_input(self, device):
+        mask, refuses = window(device, 40), self.assertRaisesRegex
+        with fake_world(2):
+            plan = make_plan(mask)
+            with refuses(ValueError, "already a shard"):
+                make_plan(plan.block_mask)
+            with refuses(ValueError, "self-attention only"):
+                make_plan(mask._adjust(100, 200))
+            with refuses(ValueError, "exchange must be"):
+                make_plan(mask, exchange="ring")
+            with refuses(ValueError, "max_keys is 112"):
+                make_plan(mask, max_keys=112)
+            with refuses(ValueError, "1-D mesh"):
+                mesh = init_device_mesh(torch.device(device).type, (1, 2))
+                experimental.ContextParallelPlan(mask, mesh)
+            with refuses(ValueError, "is for 200 tokens"):
+                plan.shard(torch.ones(3), 0)
+            with refuses(ValueError, "shards have 112 tokens"):
+                plan.unshard(torch.ones(3), 0)
+            with refuses(ValueError, "plan.shard"):
+                flex_attention(*make_qkv(device), block_mask=plan.block_mask)
+            by_row = create_block_mask(
+                lambda b, h, i, j: j <= i + b, 1, 1, 8, 8, device
+            )
+            with refuses(ValueError, "may read b"):
+                local = make_plan(by_row).block_mask
+                flex_attention(*make_qkv(device, length=128), block_mask=local)
+        with fake_world(2, rank=1), refuses(ValueError, "planned for rank 0"):
+            flex_attention(*make_qkv(device, length=112), block_mask=plan.block_mask)
+
+    @parametrize("world_size", [2, 3, 4])
+    def test_matches_dense_attention(self, device, world_size):
+        run_on_ranks(world_size, device, check_on_ranks)
+
+
+instantiate_device_type_tests(
+    TestContextParallelPlan, globals(), only_for=("cpu", "cuda")
+)
+
+if __name__ == "__main__":
+    run_tests()

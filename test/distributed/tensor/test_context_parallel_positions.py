@@ -1,0 +1,100 @@
+# Owner(s): ["oncall: distributed"]
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.experimental._attention import (
+    _context_parallel_shard,
+    _ContextParallel,
+    _HeadTailLoadBalancer,
+    _PerDocumentHeadTailLoadBalancer,
+    context_parallel,
+)
+from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_fake_world import fake_world
+from torch.testing._internal.common_flex_attention import (
+    assert_near,
+    dense_attention,
+    make_qkv,
+)
+from torch.testing._internal.common_ranks import run_on_ranks
+from torch.testing._internal.common_utils import run_tests, TestCase
+
+
+def causal(b, h, i, j):
+    return i >= j
+
+
+def penalty(score, b, h, i, j):
+    return score - 0.1 * (i - j).abs()
+
+
+class Attention(torch.nn.Module):
+    def forward(self, query, key, value, score_mod=None, block_mask=None):
+        return flex_attention(query, key, value, score_mod, block_mask)
+
+
+def parallel_attention(mesh):
+    style = _ContextParallel(2, _ContextParallel.AttentionType.FLEX)
+    return parallelize_module(Attention(), mesh, style)
+
+
+def attend_with_penalty(device):
+    mesh = init_device_mesh(device, (2,))
+    whole = make_qkv(device)
+    mask = create_block_mask(causal, None, None, 256, 256, device)
+    out = dense_attention(*whole, causal, penalty)
+    grads = torch.autograd.grad(out.square().sum(), whole)
+    buffers = [mask, *(x.detach() for x in (*whole, out, *grads))]
+    for balancer in (
+        None,
+        _HeadTailLoadBalancer(256, 2, device),
+        _PerDocumentHeadTailLoadBalancer([[256], [64, 192]], 2, device),
+    ):
+        local, *shards = _context_parallel_shard(mesh, buffers, [2] * 8, balancer)
+        inputs = [x.requires_grad_() for x in shards[:3]]
+        out = parallel_attention(mesh)(*inputs, penalty, local)
+        grads = torch.autograd.grad(out.square().sum(), inputs)
+        for pair in zip((out, *grads), shards[3:], strict=True):
+            assert_near(*pair)
+
+
+class TestContextParallelPositions(TestCase):
+    def test_flex_attention_refuses_shards_for_sdpa(self, device):
+        q, k, v = make_qkv(device, requires_grad=False)
+        with fake_world(2):
+            mesh = init_device_mesh(q.device.type, (2,))
+            with context_parallel(mesh, buffers=[q], buffer_seq_dims=[2]):
+                with self.assertRaisesRegex(NotImplementedError, "keys alone"):
+                    flex_attention(q, q, q)
+                assert_near(flex_attention(q, k, v), dense_attention(q, k, v))
+        half = k[:, :, :128]
+        assert_near(flex_attention(q, half, half), dense_attention(q, half, half))
+
+    def test_score_mod_without_positions_is_refused(self, device):
+        q, k, v = make_qkv(device, batch=1, length=128)
+        with fake_world(2):
+            mesh = init_device_mesh(q.device.type, (2,))
+            attention = parallel_attention(mesh)
+            with self.assertRaisesRegex(ValueError, "come with the mask"):
+                attention(q, k, v, score_mod=penalty)
+            out = attention(q, k, v, lambda score, b, h, i, j: score.tanh())
+            self.assertEqual(out.shape, q.shape)
+
+            mask = create_block_mask(causal, None, None, 256, 256, device)
+            balancer = _PerDocumentHeadTailLoadBalancer([[256], [64, 192]], 2, device)
+            (local,) = _context_parallel_shard(mesh, [mask], [2], balancer)
+            with self.assertRaisesRegex(ValueError, "each of 2 rows"):
+                attention(q, k, v, penalty, local)
+
+    def test_score_mod_sees_global_positions(self, device):
+        run_on_ranks(2, device, attend_with_penalty)
+
+
+instantiate_device_type_tests(
+    TestContextParallelPositions, globals(), only_for=("cpu", "cuda")
+)
+
+if __name__ == "__main__":
+    run_tests()
