@@ -9,9 +9,9 @@ from torch.fx._graph_pickler import GraphPickler, Options
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.regional_inductor import regional_inductor
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_fake_world import fake_world
 from torch.testing._internal.common_traced_graphs import (
     calls,
-    fake_ranks,
     region,
     run,
     trace,
@@ -45,14 +45,14 @@ class TestGraphPicklerCollectives(TestCase):
         return [torch.randn(rows, 4, device=device) for rows in (4, 2, 2)]
 
     def test_collectives_pass_the_default_filter(self, device):
-        with fake_ranks(2):
+        with fake_world(2):
             inputs = self._inputs(device)
             self.assertEqual(
                 run(reloaded(trace(model, *inputs)), *inputs), model(*inputs)
             )
 
     def test_bucketed_and_compiled_graph_survives(self, device):
-        with fake_ranks(2):
+        with fake_world(2):
             inputs = self._inputs(device)
             gm = trace(model, *inputs)
             manual_overlap_bucketing(
@@ -67,7 +67,7 @@ class TestGraphPicklerCollectives(TestCase):
     def test_filter_for_compile_workers_refuses_collectives(self, device):
         from torch.fx._graph_pickler import _ops_filter_local
 
-        with fake_ranks(2):
+        with fake_world(2):
             gm = trace(model, *self._inputs(device))
         with self.assertRaisesRegex(BypassFxGraphCache, "all_gather_into_tensor"):
             GraphPickler.dumps(gm, Options(ops_filter=_ops_filter_local))

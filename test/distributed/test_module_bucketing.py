@@ -9,10 +9,10 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
 from torch.fx.traceback import annotate
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_fake_world import fake_world
 from torch.testing._internal.common_ranks import run_on_ranks
 from torch.testing._internal.common_traced_graphs import (
     calls,
-    fake_ranks,
     run,
     trace,
     with_gradients,
@@ -91,7 +91,7 @@ def shards(count):
 
 class TestModuleBucketing(TestCase):
     def run(self, *args, **kwargs):
-        with fake_ranks(2):
+        with fake_world(2):
             return super().run(*args, **kwargs)
 
     def test_forward_and_backward_are_bucketed_and_prefetched_apart(self):

@@ -20,8 +20,9 @@ from torch.distributed.tensor.parallel import (
 from torch.fx.experimental.traced_step import trace_step
 from torch.fx.traceback import annotate
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_fake_world import fake_world
 from torch.testing._internal.common_ranks import run_on_ranks
-from torch.testing._internal.common_traced_graphs import calls, fake_ranks, trace
+from torch.testing._internal.common_traced_graphs import calls, trace
 from torch.testing._internal.common_utils import run_tests, TestCase
 from torch.utils.checkpoint import checkpoint
 
@@ -112,7 +113,7 @@ def check_all_modes(device):
 
 class TestDataParallel(TestCase):
     def run(self, *args, **kwargs):
-        with fake_ranks(4):
+        with fake_world(4):
             self.mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
             return super().run(*args, **kwargs)
 

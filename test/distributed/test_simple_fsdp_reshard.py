@@ -6,9 +6,9 @@ from torch import nn
 from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
 from torch.distributed.device_mesh import init_device_mesh
 from torch.fx.experimental.traced_step import trace_step
+from torch.testing._internal.common_fake_world import fake_world
 from torch.testing._internal.common_traced_graphs import (
     calls,
-    fake_ranks,
     peak_bytes,
     run,
     trace,
@@ -71,7 +71,7 @@ def step(model, x):
 
 class TestReshardAfterForward(TestCase):
     def run(self, *args, **kwargs):
-        with fake_ranks(4):
+        with fake_world(4):
             return super().run(*args, **kwargs)
 
     def _experts(self, layers, **kwargs):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 import torch.utils._pytree as pytree
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -84,15 +83,3 @@ def peak_bytes(gm: GraphModule, *args: Any) -> int:
     with torch.no_grad():
         Meter(gm).run(*args, enable_io_processing=False)
     return peak
-
-
-@contextlib.contextmanager
-def fake_ranks(world_size: int) -> Iterator[None]:
-    """Plays rank 0. An all-gather repeats its shard, and other results mean nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
