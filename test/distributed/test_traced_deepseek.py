@@ -274,6 +274,7 @@ def trace_with_all_passes(model, tokens, mask):
     check(by_direction(calls(gm, aten._grouped_mm)), (4, 8))
     check(by_direction(calls(gm, FORWARD)), (3, 1))
     check(by_direction(calls(gm, BACKWARD)), (0, 3))
+    check(calls(gm, aten.empty_strided), [])  # Of DTensor's shape propagation.
     return traced
 
 
