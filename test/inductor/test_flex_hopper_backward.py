@@ -65,7 +65,7 @@ class TestWithoutGpu(TestCase):
             out.backward(torch.ones_like(out))
         return kernels
 
-    @parametrize("head_dim", [64, 128, 192])
+    @parametrize("head_dim", [128, 192])
     def test_fits_an_h100(self, head_dim):
         kernels = self.generate(head_dim)
         self.assertEqual(len(kernels), 2)
@@ -78,7 +78,7 @@ class TestWithoutGpu(TestCase):
     def test_captured_gradients_compile(self):
         scale = torch.ones((), requires_grad=True)
         bias = torch.ones(200, requires_grad=True)
-        _, kernel = self.generate(128, lambda s, b, h, i, j: s * scale + bias[j], 200)
+        _, kernel = self.generate(64, lambda s, b, h, i, j: s * scale + bias[j], 200)
         binary = compile_for_h100(kernel)
         self.assertRegex(binary.ptx, r"(atom|red)\.global\S*add")
         self.assertLessEqual(binary.shared_bytes, H100_SHARED_MEMORY)

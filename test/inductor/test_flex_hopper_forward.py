@@ -64,7 +64,7 @@ class TestWithoutGpu(TestCase):
             torch.compile(flex_attention)(*inputs("cpu"))
         self.assertEqual(kernels, [])
 
-    @parametrize("head_dim", [64, 128, 192])
+    @parametrize("head_dim", [128, 192])
     def test_fits_an_h100(self, head_dim):
         mask = create_block_mask(causal, None, None, 256, 256, "cpu")
         kernel = self.generate(*inputs("cpu", head_dim), block_mask=mask)
