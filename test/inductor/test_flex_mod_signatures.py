@@ -48,6 +48,13 @@ class TestModSignatures(TestCase):
             mask_mod = lambda b, h, i, j, width=width: (i - j).abs() < width
             self.assertEqual(build(mask_mod, 1, 1, 8, 8, "cpu")[0, 0], band(width))
 
+    def test_tensor_as_a_default_inside_compile(self):
+        def build(width):
+            mask_mod = lambda b, h, i, j, width=width: (i - j).abs() < width
+            return create_mask(mask_mod, 1, 1, 8, 8, "cpu")[0, 0]
+
+        self.assertEqual(maybe_compiled(build, True)(torch.tensor(3)), band(3))
+
     @parametrize("compiled", [False, True])
     def test_attention_follows_a_default_argument(self, compiled):
         qkv = make_qkv("cpu", length=8, requires_grad=False)

@@ -16,9 +16,8 @@ class TestTransformersModels(TestCase):
     def test_loss_and_gradients_match_eager_attention(self, device, model_type):
         from transformers import AutoConfig, AutoModelForCausalLM
 
-        sizes = dict(
-            vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=2
-        )
+        sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64}
+        sizes.update(num_hidden_layers=2)
         sizes.update(num_attention_heads=4, num_key_value_heads=2, head_dim=16)
         if model_type == "gemma2":
             sizes.update(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch._functorch.aot_autograd import (
     aot_compile_joint_with_descriptors,
     aot_export_joint_with_descriptors,
@@ -166,6 +167,18 @@ class TestFlexAttentionOnDTensors(TestCase):
         self.assertIn("flex_attention_backward", targets)
         self.assertEqual([target for target in targets if "c10d" in target], [])
         self.assertEqual(Attention()(*sharded, mask)[0].placements, case.query)
+
+    def test_nor_do_shards_made_inside_compile(self, device):
+        case = Case((R, HEADS), (R, HEADS), (R, Shard(0)), kv_heads=2)
+        _, sharded, mask = make_inputs(self.fake_mesh(), case)
+        backend = AotEagerAndRecordGraphs()
+
+        @torch.compile(backend=backend, fullgraph=True)
+        def attend(*inputs):
+            return Attention()(*[2 * x for x in inputs], mask)[0]
+
+        self.assertEqual(attend(*sharded).placements, case.query)
+        self.assertNotIn("c10d", backend.fw_graphs[0].code)
 
     def test_bad_input_is_refused(self, device):
         (_, key, _, _), (q, k, v, _), _ = make_inputs(self.fake_mesh(), ON_A_GRID[0])

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention._block_mask_pytree import assemble, attributes_of
 from torch.nn.attention._captures import split_captures
 from torch.nn.attention._traced_mod import indexed_dims, reads_argument
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 
@@ -92,6 +92,13 @@ def split_mask(
                 "Build it with B set to the batch size."
             )
         rows = batch_size
+        if getattr(
+            mask, "_from_mask_mod", False
+        ):  # its tables were computed for row 0 alone
+            sizes = (rows, *mask.shape[1:])
+            mask = create_block_mask(
+                mask.mask_mod, *sizes, mask.kv_indices.device, mask.BLOCK_SIZE
+            )
     size, larger = divmod(rows, num_chunks)
     bounds = [i * size + min(i, larger) for i in range(num_chunks + 1)]
     return [take_rows(mask, start, stop) for start, stop in itertools.pairwise(bounds)]

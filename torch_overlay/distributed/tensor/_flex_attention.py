@@ -13,11 +13,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.nn.attention._block_mask_pytree import assemble, attributes_of
 from torch.nn.attention._captures import split_captures
-from torch.nn.attention._traced_mod import indexed_dims, Program, TracedScoreMod
+from torch.nn.attention._traced_mod import (
+    indexed_dims,
+    Program,
+    reads_argument,
+    TracedScoreMod,
+)
 from torch.nn.attention.flex_attention import (
     AuxOutput,
     AuxRequest,
     BlockMask,
+    create_block_mask,
     flex_attention,
 )
 
@@ -31,7 +37,7 @@ class _Span(NamedTuple):
 
 
 def _sharded_dim(placement: Placement) -> int | None:
-    return placement.dim if type(placement) is Shard else None
+    return placement.dim if isinstance(placement, Shard) else None
 
 
 def _placements(dims: Sequence[int | None]) -> list[Placement]:
@@ -239,7 +245,24 @@ def _local_mask(
     mod = template.fill([_whole(plan, capture) for capture in captures])
     first_row, first_head = plan.rows.start, plan.heads.start
     attributes["mask_mod"] = lambda b, h, i, j: mod(b + first_row, h + first_head, i, j)
-    return assemble(type(mask), attributes)
+    local = assemble(type(mask), attributes)
+
+    # Tables that were computed for index 0 alone would pass for those of a one-row shard.
+    spans = (plan.rows, plan.heads)
+    if (
+        getattr(mask, "_from_mask_mod", False)
+        and plan.rows.size > 0
+        and plan.heads.size > 0
+    ):
+        for dim in (_BATCH, _HEADS):
+            if mask.shape[dim] == spans[dim].size == 1 < query.size(dim):
+                program = template.program_or_none()
+                if program is None or reads_argument(program, dim):
+                    sizes = (plan.rows.size, plan.heads.size, *mask.seq_lengths)
+                    return create_block_mask(
+                        local.mask_mod, *sizes, like.device, mask.BLOCK_SIZE
+                    )
+    return local
 
 
 def _attend_to_nothing(
