@@ -219,7 +219,9 @@ class TestChainsOfTransforms(TestCase):
             for leaf in pytree.tree_leaves(original):
                 leaf.zero_()  # anything left behind now gives a wrong result
             backend = "inductor" if self.device_type == "cuda" and seed < 3 else "eager"
-            attend = torch.compile(flex_attention, backend=backend, fullgraph=True)
+            attend = torch.compile(
+                flex_attention, backend=backend, fullgraph=True, dynamic=seed % 5 == 4
+            )
             with self.subTest(seed=seed):
                 assert_near_with_grads(attend(*qkv, block_mask=mask), expected, qkv)
 

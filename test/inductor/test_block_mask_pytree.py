@@ -282,7 +282,7 @@ class TestBlockMaskTracing(TestCase):
         def attend(q, k, v, ids):
             length = ids.size(1)
             mask = create_block_mask(
-                by_closure(ids), 2, None, length, length, ids.device
+                by_closure(ids + 1), 2, None, length, length, ids.device
             )
             mask = pytree.tree_map(torch.clone, pytree.tree_map(lambda t: t, mask))
             return flex_attention(q, k, v, block_mask=mask)

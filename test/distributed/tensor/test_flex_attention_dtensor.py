@@ -173,7 +173,7 @@ class TestFlexAttentionOnDTensors(TestCase):
         _, sharded, mask = make_inputs(self.fake_mesh(), case)
         backend = AotEagerAndRecordGraphs()
 
-        @torch.compile(backend=backend, fullgraph=True)
+        @torch.compile(backend=backend, fullgraph=True, dynamic=True)
         def attend(*inputs):
             return Attention()(*[2 * x for x in inputs], mask)[0]
 

@@ -1,5 +1,6 @@
 """Dynamo's side of torch.nn.attention._captures, whose walk over closures it cannot trace."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, TYPE_CHECKING
 
@@ -135,7 +136,11 @@ class LiftCapturesVariable(UserFunctionVariable):
             program = str(error)
 
         def variable(proxy: torch.fx.Proxy) -> VariableTracker:
-            return wrap_fx_proxy(tx, proxy, example_value=_example(proxy))
+            # A node can be wrapped only once, so pass it through one that does nothing.
+            same = tx.output.create_proxy(
+                "call_function", operator.getitem, ((proxy,), 0), {}
+            )
+            return wrap_fx_proxy(tx, same)
 
         return TupleVariable(
             [_literal(program), TupleVariable(list(map(variable, inputs)))]

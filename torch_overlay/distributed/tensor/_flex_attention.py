@@ -4,6 +4,7 @@ The mask's tables are cut to match, and mask_mod and score_mod are given global 
 traces all of this, so eager, compiled and exported calls share it.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,7 +38,8 @@ class _Span(NamedTuple):
 
 
 def _sharded_dim(placement: Placement) -> int | None:
-    return placement.dim if isinstance(placement, Shard) else None
+    # With dynamic=True, Dynamo makes the attribute symbolic.
+    return operator.index(placement.dim) if isinstance(placement, Shard) else None
 
 
 def _placements(dims: Sequence[int | None]) -> list[Placement]:
