@@ -103,7 +103,9 @@ class _Plan:
     def to_global(self, local: Tensor | None, query: DTensor) -> Tensor | None:
         if local is None:
             return None
-        shape = torch.Size([*query.shape[:2], *local.shape[2:]])
+        # flex_attention makes the heads and the head dimension static, so the same here.
+        static = [operator.index(size) for size in (query.size(_HEADS), *local.shape[3:])]
+        shape = torch.Size([query.size(_BATCH), static[0], query.size(2), *static[1:]])
         # The strides must have one order on all ranks, however few rows or heads one holds.
         is_bshd = local.dim() == 4 and query.stride(_HEADS) < query.stride(2)
         order = [0, 2, 1, 3] if is_bshd else list(range(local.dim()))
