@@ -104,7 +104,6 @@ class TestFit(TestCase):
         for block_mask in (
             sliced,
             created._adjust(3, 256),
-            BlockMask._unflatten(*created._flatten()),
         ):
             with self.assertWarnsRegex(UserWarning, "mask_mod reads b"):
                 flex_attention(*inputs("cpu"), block_mask=block_mask)

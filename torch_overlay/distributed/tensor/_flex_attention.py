@@ -104,7 +104,9 @@ class _Plan:
         if local is None:
             return None
         # flex_attention makes the heads and the head dimension static, so the same here.
-        static = [operator.index(size) for size in (query.size(_HEADS), *local.shape[3:])]
+        static = [
+            operator.index(size) for size in (query.size(_HEADS), *local.shape[3:])
+        ]
         shape = torch.Size([query.size(_BATCH), static[0], query.size(2), *static[1:]])
         # The strides must have one order on all ranks, however few rows or heads one holds.
         is_bshd = local.dim() == 4 and query.stride(_HEADS) < query.stride(2)

@@ -59,7 +59,10 @@ class _Context:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Context) or self.tables != other.tables:
             return False
-        if torch.compiler.is_dynamo_compiling() or len(self.settings) == 1:
+        if torch.compiler.is_dynamo_compiling() or all(
+            type(value) in (bool, int, type(None)) or name == "BLOCK_SIZE"
+            for name, value in (*self.settings.items(), *other.settings.items())
+        ):
             return self.settings == other.settings and self.template == other.template
         # Attributes that users added need not be comparable.
         ours, theirs = Walk(self.settings), Walk(other.settings)
@@ -79,6 +82,8 @@ class _Context:
 def attributes_of(mask: "BlockMask") -> dict[str, Any]:
     if torch.compiler.is_dynamo_compiling():  # which cannot list an object's attributes
         names = [*mask._TENSOR_ATTRS, *mask._CONTEXT_ATTRS]
+        if hasattr(mask, "_from_mask_mod"):
+            names.append("_from_mask_mod")
         if hasattr(mask, "_added_attrs"):  # so a mask may name those that it has gained
             names += ["_added_attrs", *mask._added_attrs]
         return {name: getattr(mask, name) for name in names}
