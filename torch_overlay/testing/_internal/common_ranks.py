@@ -15,6 +15,11 @@ import torch.multiprocessing as mp
 _TIMEOUT = timedelta(minutes=5)
 # Importing these takes longer than most tests. None of them initializes CUDA.
 _PRELOADED = ["torch", "torch._dynamo", "torch.distributed.tensor"]
+# These would initialize it, and forked ranks could then not even ask for its state.
+_PRELOADED_WITHOUT_CUDA = [
+    "torch._inductor.compile_fx",
+    "torch.testing._internal.common_device_type",
+]
 
 
 def _rank_main(
@@ -57,7 +62,8 @@ def run_on_ranks(
     others are stopped and its traceback is raised here.
     """
     device_type = torch.device(device).type
-    multiprocessing.set_forkserver_preload(_PRELOADED)
+    extra = [] if torch.cuda.is_available() else _PRELOADED_WITHOUT_CUDA
+    multiprocessing.set_forkserver_preload(_PRELOADED + extra)
     with tempfile.TemporaryDirectory() as folder:
         mp.start_processes(
             _rank_main,
