@@ -22,7 +22,9 @@ class TestInterpretedTriton(TestCase):
             out, (code,) = run_and_get_code(torch.compile(flex_attention), *qkv)
         self.assertIn("def forward_inner", code)
         assert_near(out, dense_attention(*qkv))
-        self.assertTrue(before == (vars(tl.core), vars(tl.tensor)))
+        for names, owner in zip(before, (tl.core, tl.tensor)):
+            changed = [k for k, v in names.items() if vars(owner)[k] is not v]
+            self.assertEqual(changed, [])
 
 
 if __name__ == "__main__":
