@@ -30,3 +30,9 @@ def test_mistake_is_named(box, old, new, message):
     box.replace("patches/series.toml", old, new)
     error = box.fails("list")
     assert "series.toml" in error and message in error
+
+
+def test_list_in_an_ascii_locale(box):
+    box.replace("patches/series.toml", "Change f6", "Change \\u00b5")
+    box.env["PYTHONIOENCODING"] = "ascii"
+    assert "Change \\xb5" in box.run("list")

@@ -1,6 +1,7 @@
 """The command line: parsing, and turning failures into one message."""
 
 import errno
+import io
 import os
 import signal
 import sys
@@ -139,6 +140,8 @@ def _exit_through_cleanup(number: int, _frame: FrameType | None) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for an ASCII locale
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _exit_through_cleanup)
