@@ -94,7 +94,7 @@ def test_cmake_repacks_and_runs_ctest(box):
     cmake("--build", build, env=box.env)
     assert os.listdir(build / "dist") == ["torch-1.0.0+flexfork.1-py3-none-any.whl"]
     printed = subprocess.check_output(["ctest", "--test-dir", build], env=box.env)
-    assert b"0 tests failed out of 2" in printed
+    assert printed.count(b"Passed") == 2
 
 
 def test_a_second_run_touches_only_what_changed(box):

@@ -35,7 +35,10 @@ def _is_unrepeatable(
     if func is torch.ops.aten.index.Tensor:
         return any(x is not None and x.dtype in _MASK_DTYPES for x in args[1])
     if func is torch.ops.aten._local_scalar_dense.default:
-        return True
+        from torch._subclasses.fake_tensor import is_fake
+
+        # Dynamo passes a float that varies as a constant tensor, and may do so in one run only.
+        return is_fake(args[0]) and getattr(args[0], "constant", None) is None
     if torch.Tag.nondeterministic_seeded not in tags:
         return torch.Tag.dynamic_output_shape in tags
     # Fused attention is tagged as random even without dropout.

@@ -77,6 +77,8 @@ def _numpy_libdevice() -> SimpleNamespace:
 @contextlib.contextmanager
 def interpreted_triton() -> Iterator[None]:
     """As ``triton_templates``, and runs the kernels."""
+    # Gluon copies Triton's builtins when it is imported, so it must not meet the patched ones.
+    import triton.experimental.gluon.language.nvidia.hopper  # noqa: F401
     import triton.language as tl
     from triton.language.semantic import TritonSemantic
     from triton.runtime import interpreter, JITFunction
