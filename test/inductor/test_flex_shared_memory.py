@@ -61,7 +61,7 @@ def precompile_for_h100(kernel, *args, **kwargs):
 
 
 class TestForHopper(TestCase):
-    def forward_kernel(self, head_dim, precompile):
+    def forward_kernel(self, head_dim, precompile, value_dim=None):
         from torch._inductor.async_compile import AsyncCompile
 
         def load(_, name, source, **kwargs):
@@ -70,7 +70,9 @@ class TestForHopper(TestCase):
             return mock.Mock()
 
         kernels = []
-        qkv, biased = biased_inputs("cpu", 256, head_dim, head_dim, torch.half)
+        qkv, biased = biased_inputs(
+            "cpu", 256, head_dim, value_dim or head_dim, torch.half
+        )
         with contextlib.ExitStack() as stack:
             stack.enter_context(triton_templates())
             stack.enter_context(mock.patch.object(AsyncCompile, "triton", load))
@@ -85,6 +87,9 @@ class TestForHopper(TestCase):
 
     def test_wide_head_with_a_bias_fits(self):
         precompile_for_h100(self.forward_kernel(192, precompile_for_h100))
+
+    def test_value_head_wider_than_the_query_fits(self):
+        precompile_for_h100(self.forward_kernel(64, precompile_for_h100, value_dim=512))
 
     def test_small_kernel_keeps_its_default_and_is_not_compiled_twice(self):
         precompile = mock.Mock()
