@@ -1,4 +1,4 @@
-"""Ships the patches, the overlay and their tests inside the flexfork package."""
+"""Ships the patches, the overlay, their tests and their docs inside the flexfork package."""
 
 import shutil
 from pathlib import Path
@@ -16,7 +16,7 @@ class BuildWithSeries(build_py):
         shutil.rmtree(data, ignore_errors=True)
         # The tool's own tests need a checkout.
         ignore = shutil.ignore_patterns("__pycache__", "tools")
-        for folder in ("patches", "torch_overlay", "test"):
+        for folder in ("patches", "torch_overlay", "test", "docs"):
             shutil.copytree(
                 Path(__file__).parent / folder, data / folder, ignore=ignore
             )

@@ -110,6 +110,23 @@ def _parser() -> ArgumentParser:
     sub.add_argument(
         "--quick", action="store_true", help="rerun only the test that failed"
     )
+
+    summary = "write a patch and its needs as mails for PyTorch, with a description"
+    sub = command("export", commands.export_command, summary, "--base", "--from")
+    sub.add_argument("patch", metavar="PATCH")
+    sub.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)
+    sub.add_argument(
+        "--author", metavar="'NAME <ADDRESS>'", help="default: your git identity"
+    )
+
+    summary = "apply exports to the installed stock torch with git am, and test them"
+    sub = command("verify", commands.verify_command, summary)
+    sub.add_argument("patches", metavar="PATCH", nargs="*")
+    sub.add_argument(
+        "--reproduction",
+        action="store_true",
+        help="instead, see the description's reproduction fail without the patch",
+    )
     return parser
 
 

@@ -1,21 +1,34 @@
 """What each command does, given its parsed arguments."""
 
 import shlex
+import sys
 import textwrap
 from argparse import Namespace
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from flexfork import workspace
 from flexfork.check import ownership_faults, round_trip_faults
+from flexfork.conventions import convention_faults
+from flexfork.description import docs_section
 from flexfork.errors import FlexforkError
+from flexfork.export import (
+    configured_author,
+    DESCRIPTION_FILE,
+    export,
+    export_base,
+    NO_AUTHOR,
+    require_exportable,
+)
 from flexfork.patching import patched_package
-from flexfork.prove import prove
+from flexfork.prove import prove, Verdict
 from flexfork.refresh import refresh
-from flexfork.series import Series
+from flexfork.series import Patch, Series
 from flexfork.source import patch_checkout
 from flexfork.suites import run_suites
 from flexfork.upstream import find_installed, require_installed, Upstream
+from flexfork.verify import verify
 from flexfork.view import environment, patched_view, run_to_end
 from flexfork.wheel import build_wheel
 from flexfork.wheel_source import (
@@ -158,14 +171,70 @@ def check_command(series: Series, args: Namespace) -> int:
     return 1 if faults else 0
 
 
+def _report(
+    patches: Sequence[Patch], judge: Callable[[Patch], Verdict], bad: str
+) -> int:
+    all_hold = True
+    for patch in patches:
+        verdict = judge(patch)
+        label = "ok" if verdict.holds else bad
+        print(f"{verdict.log}{label}: {patch.name}: {verdict.reason}", flush=True)
+        all_hold &= verdict.holds
+    return 0 if all_hold else 1
+
+
 def prove_command(series: Series, args: Namespace) -> int:
     patches = [series.named(name) for name in args.patches] or series.patches
     installed = require_installed(series)
     installed.require_stock(series)
-    all_hold = True
+    return _report(
+        patches, lambda patch: prove(series, installed, patch, args.quick), "NOT PROVED"
+    )
+
+
+def export_command(series: Series, args: Namespace) -> int:
+    patch = series.named(args.patch)
+    wanted = _chosen_base(series, args) if args.base or args.wheel else None
+    base = export_base(series, patch, wanted)
+    author = args.author or configured_author()
+    require_exportable(args.output, author)
+    with _stock_files(base, args.wheel) as upstream:
+        upstream.require_stock(series, base)
+        mails = export(series, upstream, patch, args.output, author)
+        warnings = [
+            fault
+            for need in series.stack(patch, base)
+            for fault in convention_faults(series, upstream, need)
+        ]
+    warnings += [
+        f"docs/{reference} is not there, so the description lacks its figures"
+        for reference in patch.figures
+        if not docs_section(series, reference)
+    ]
+    if author == NO_AUTHOR:
+        warnings.append("the mails name no author: set your git identity, or --author")
+    for warning in warnings:
+        print(f"flexfork: warning: {warning}", file=sys.stderr)
+    print(*mails, args.output / DESCRIPTION_FILE, sep="\n")
+    folder = shlex.quote(str(args.output.absolute()))
+    print(
+        f"Nothing was sent. In a checkout of PyTorch v{base}: git am {folder}/*.patch"
+    )
+    return 0
+
+
+def verify_command(series: Series, args: Namespace) -> int:
+    installed = require_installed(series)
+    base = installed.require_stock(series)
+    patches = [series.named(name) for name in args.patches]
     for patch in patches:
-        verdict = prove(series, installed, patch, args.quick)
-        label = "ok" if verdict.holds else "NOT PROVED"
-        print(f"{verdict.log}{label}: {patch.name}: {verdict.reason}", flush=True)
-        all_hold &= verdict.holds
-    return 0 if all_hold else 1
+        export_base(series, patch, base)
+    if not patches:
+        patches = [p for p in series.patches if series.open_bases(p)[:1] == [base]]
+        if others := len(series.patches) - len(patches):
+            print(f"{others} patches are exported for another base than {base}")
+    return _report(
+        patches,
+        lambda patch: verify(series, installed, patch, args.reproduction),
+        "FAILED",
+    )

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from flexfork.errors import FlexforkError
@@ -56,6 +57,16 @@ def git(
 
 def git_text(folder: Path, *args: str, index: Path | None = None) -> str:
     return git(folder, *args, index=index).decode().strip()
+
+
+def create_repository(
+    folder: Path, message: str, names: Sequence[str] = (".",)
+) -> None:
+    """Makes the folder a repository whose first commit holds those of its files."""
+    git(folder, "init", "--quiet", "--initial-branch=series", "--template=")
+    git(folder, "config", "gc.auto", "0")
+    git(folder, "add", "--", *names)
+    git(folder, "commit", "--quiet", "--allow-empty", f"--message={message}")
 
 
 def blob_id(content: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from flexfork.errors import FlexforkError
 from flexfork.files import scratch_folder, stays_inside, write_tree
@@ -64,11 +65,7 @@ def patched_files(
     with scratch_folder() as folder:
         write_tree(folder, files)
         for patch in patches:
-            if patch.has_diff(base):
-                try:
-                    git(folder, *APPLY, stdin=series.read(patch.diff_path(base)))
-                except GitError as error:
-                    raise does_not_apply(patch, base, error) from None
+            apply_diff(series, patch, base, folder)
         files = {name: (folder / name).read_bytes() for name in files}
 
     for patch in patches:
@@ -93,8 +90,13 @@ def patched_package(
     return files
 
 
-def does_not_apply(patch: Patch, base: str, error: GitError) -> FlexforkError:
-    return FlexforkError(
-        f"patch {patch.name} does not apply to torch {base} ({error}). Restore "
-        f"{patch.diff_path(base)} from git, or list the patch that it overlaps in its needs."
-    )
+def apply_diff(series: Series, patch: Patch, base: str, folder: Path) -> None:
+    if not patch.has_diff(base):
+        return
+    try:
+        git(folder, *APPLY, stdin=series.read(patch.diff_path(base)))
+    except GitError as error:
+        raise FlexforkError(
+            f"patch {patch.name} does not apply to torch {base} ({error}). Restore "
+            f"{patch.diff_path(base)} from git, or list the patch that it overlaps in its needs."
+        ) from None

@@ -11,6 +11,10 @@ from flexfork.files import read_lf
 SERIES_FILE = "patches/series.toml"
 
 
+def release_number(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
 @dataclass(frozen=True)
 class Patch:
     name: str
@@ -22,6 +26,9 @@ class Patch:
     overlay: tuple[str, ...] = ()
     fixed_upstream: tuple[str, ...] = ()
     edits_upstream: bool = True
+    reproduction: str = ""
+    compatibility: str = ""
+    figures: tuple[str, ...] = ()
 
     @property
     def is_test_code(self) -> bool:
@@ -80,6 +87,15 @@ class Series:
                 wanted.update(patch.needs)
         return [patch for patch in self.patches if patch.name in wanted]
 
+    def stack(self, patch: Patch, base: str) -> list[Patch]:
+        """What goes upstream with a patch: its needs, less those that the base has."""
+        return [p for p in self.select([patch.name]) if base not in p.fixed_upstream]
+
+    def open_bases(self, patch: Patch) -> list[str]:
+        """The bases in which upstream has not fixed it, newest first."""
+        bases = set(self.bases) - set(patch.fixed_upstream)
+        return sorted(bases, key=release_number, reverse=True)
+
     def require_base(self, version: str) -> str:
         if version not in self.bases:
             raise FlexforkError(
@@ -94,6 +110,22 @@ class Series:
                 "Restore it, or make it with `flexfork edit` and `flexfork refresh`."
             )
         return read_lf(self.root / path)
+
+    def changes(
+        self, patch: Patch, base: str
+    ) -> dict[str, tuple[list[str], list[str]]]:
+        """For each file in PyTorch's tree, the lines that a patch adds and removes."""
+        changes = {}
+        diff = self.read(patch.diff_path(base)).decode() if patch.has_diff(base) else ""
+        for part in f"\n{diff}".split("\ndiff --git a/")[1:]:
+            lines = part.partition("\n@@")[2].split("\n")
+            changes[part.split()[0]] = (
+                [line[1:] for line in lines if line.startswith("+")],
+                [line[1:] for line in lines if line.startswith("-")],
+            )
+        for name, source in patch.own_files(base).items():
+            changes[name] = (self.read(source).decode().splitlines(), [])
+        return changes
 
     def state(self, patch: Patch, base: str) -> str:
         if base in patch.fixed_upstream:

@@ -38,6 +38,9 @@ _OPTIONAL_PATCH_KEYS: dict[str, type] = {
     "overlay": list,
     "fixed_upstream": list,
     "edits_upstream": bool,
+    "reproduction": str,
+    "compatibility": str,
+    "figures": list,
 }
 
 

@@ -14,12 +14,15 @@ from flexfork.upstream import TorchFolder
 from flexfork.view import environment, patched_view, run_to_end
 
 
-def pytest_command(series: Series, default_tests: Sequence[str]) -> list[str]:
-    needed = ("pytest", "expecttest", "numpy")
+def require_packages(*needed: str) -> None:
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise FlexforkError(
             f"the tests need more packages: pip install {' '.join(missing)}"
         )
+
+
+def pytest_command(series: Series, default_tests: Sequence[str]) -> list[str]:
+    require_packages("pytest", "expecttest", "numpy")
     command = [sys.executable, "-m", "pytest", "-p", "flexfork.pytest_plugin"]
     # pytest's log capture would bury each failure under torch's empty trace records.
     command += ["-p", "no:logging", f"--rootdir={series.root}"]

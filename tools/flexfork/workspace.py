@@ -6,8 +6,8 @@ from pathlib import Path
 
 from flexfork.errors import FlexforkError
 from flexfork.files import replace_files, staged, write_tree
-from flexfork.git import APPLY, blob_id, git, git_text, GitError
-from flexfork.patching import does_not_apply, pristine_inputs
+from flexfork.git import blob_id, create_repository, git, git_text
+from flexfork.patching import apply_diff, pristine_inputs
 from flexfork.series import Patch, Series
 from flexfork.stamp import Stamp, STAMP_PATH
 from flexfork.upstream import Upstream
@@ -81,12 +81,9 @@ def create_workspace(series: Series, upstream: Upstream, folder: Path) -> None:
         for name in upstream.names():
             if name.endswith(_EDITABLE) and not name.startswith("torch/include/"):
                 write_tree(stage, {name: upstream.read(name) or b""})
-        git(stage, "init", "--quiet", "--initial-branch=series", "--template=")
+        create_repository(stage, f"torch {base}")
         write_tree(stage, {".git/info/exclude": b"__pycache__/\n"})
         git(stage, "config", "core.autocrlf", "false")
-        git(stage, "config", "gc.auto", "0")
-        git(stage, "add", "--all")
-        git(stage, "commit", "--quiet", f"--message=torch {base}")
         git(stage, "tag", BASE_TAG)
         _commit_series(series, base, stage)
 
@@ -123,12 +120,8 @@ def _commit_patch(
     files: dict[str, str] = {}
     diff_path = patch.diff_path(base)
     if patch.has_diff(base) and (series.root / diff_path).is_file():
-        diff = series.read(diff_path)
-        files[diff_path] = blob_id(diff)
-        try:
-            git(folder, *APPLY, stdin=diff)
-        except GitError as error:
-            raise does_not_apply(patch, base, error) from None
+        files[diff_path] = blob_id(series.read(diff_path))
+        apply_diff(series, patch, base, folder)
     for name, source in patch.own_files(base).items():
         if (series.root / source).is_file():
             content = series.read(source)
