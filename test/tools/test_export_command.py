@@ -128,7 +128,6 @@ def test_bad_input_writes_nothing(box):
     "module,text,remedy",
     [
         ("_extra.py", "assert True\n", "in place of assert"),
-        ("_extra.py", f"X = '{'x' * 120}'\n", "120 columns"),
         ("extra.py", "X = 1\n", "__all__"),
         ("_new/extra.py", "X = 1\n", "__init__.py"),
         ("extra.jinja", "X\n", "would not package"),

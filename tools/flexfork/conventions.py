@@ -13,7 +13,6 @@ _TEMPLATES = "torch/_inductor/kernel/flex/templates"
 # The files that a rule is for, the new lines that break it, and the remedy.
 _LINE_RULES = (
     (r"", r"\t|[ ]$", "remove the tab or the trailing space"),
-    (r"\.py$", r"^(?!.*noqa: B950).{121}", "keep the line within 120 columns"),
     (r"\.py$", r"# (noqa|type: ignore)(?![:\[])", "name the error that is ignored"),
     (r"^torch/.*\.py$", r"^ *assert ", "raise an error in place of assert"),
     (r"^torch/_inductor/.*\.py$", r"(?<![\w.])set[(\[]", "use OrderedSet in Inductor"),

@@ -33,7 +33,7 @@ def reproduction(series: Series, patch: Patch) -> Reproduction | None:
         functions = (n for n in ast.walk(ast.parse(text)) if type(n) is ast.FunctionDef)
         for test in sorted(functions, key=lambda node: node.lineno):
             if test.name.startswith("test") and patch.reproduction in ("", test.name):
-                start = min(node.lineno for node in (test, *test.decorator_list))
+                start = min([test.lineno, *(d.lineno for d in test.decorator_list)])
                 lines = text.split("\n")[start - 1 : test.end_lineno]
                 return Reproduction(file, test.name, textwrap.dedent("\n".join(lines)))
     raise FlexforkError(
