@@ -179,13 +179,14 @@ def _first_reader(collective: Node) -> Node:
 def _is_input_written(members: list[Node], effects: Effects) -> bool:
     """Whether merging would carry a collective past a write to its input."""
     readers = {_first_reader(member) for member in members}
-    inputs: set[Hashable] = set()
+    inputs: OrderedSet[Hashable] = OrderedSet()
     if members[0].target is _ALL_GATHER:  # These move up, and the others down.
-        inputs.update(*map(effects.reads, readers))
+        for reader in readers:
+            inputs.update(effects.reads(reader))
     node, last = min(readers), max(members)
     while node is not last:
         if node in readers:
-            inputs |= effects.reads(node)
+            inputs.update(effects.reads(node))
         if not inputs.isdisjoint(effects.writes(node)):
             return True
         node = node.next
