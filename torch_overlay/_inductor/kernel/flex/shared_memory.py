@@ -13,12 +13,13 @@ from torch._inductor.ir import Subgraph, TensorBox
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.virtualized import V
 
-from .hopper_tiles import (
-    _Backward,
-    _Forward,
-    _lookup_bytes,
-    _RESERVED_FOR_REDUCTIONS,
-    _USER_TILE_OPTIONS,
+from .tile_memory import (
+    BackwardTiles,
+    ForwardTiles,
+    Loop,
+    needed_bytes,
+    scatters_gradients,
+    user_chose_tiles,
 )
 
 
@@ -44,24 +45,19 @@ def _estimate(
 ) -> int:
     """An upper bound, in bytes."""
     is_backward = hasattr(conf, "block_m1")
-    kind: Any = _Backward if is_backward else _Forward
+    kind: Any = BackwardTiles if is_backward else ForwardTiles
     # The decoding kernel's rows are among its options.
     tiles = kind(*(getattr(conf, f, options.get("BLOCK_M")) for f in kind._fields))
-    graphs = [subgraph.graph_module.graph for subgraph in subgraphs]
-    scatters = is_backward and any(graphs[-1].output_node().args[0][1:])
+    scatters = is_backward and scatters_gradients(subgraphs[-1])
     row_bytes = (itemsize * options[f"{x}_HEAD_DIM_ROUNDED"] for x in ("QK", "V"))
 
-    def needed(loop: Any) -> int:
-        # The mask_mod comes first, and has no score before its indices.
-        lookups = sum(
-            _lookup_bytes(g, 3 if i else 2, loop) for i, g in enumerate(graphs)
-        )
+    def needed(loop: Loop) -> int:
         # Only Hopper's 16-bit products take the scores straight from registers.
         is_staged = scatters or itemsize != 2 or loop.q_rows < 64 or conf.num_warps < 4
         staged = 8 * loop.q_rows * loop.kv_rows if is_staged else 0
-        return loop.tile_bytes + tiles.num_stages * lookups + staged
+        return needed_bytes(loop, tiles.num_stages, subgraphs) + staged
 
-    return max(map(needed, tiles.loops(*row_bytes))) + _RESERVED_FOR_REDUCTIONS
+    return max(map(needed, tiles.loops(*row_bytes)))
 
 
 def _smaller(conf: Any) -> Any | None:
@@ -101,13 +97,8 @@ def until_one_fits(
     decoding kernel, which has no pipeline and sets its own BLOCK_M, passes none.
     """
     limit = shared_memory_limit(query.get_device())
-    other_pass = "fwd_" if len(subgraphs) == 3 else "bwd_"
-    is_pinned = any(
-        word in name and not name.startswith(other_pass)
-        for name in options
-        for word in _USER_TILE_OPTIONS
-        if subgraphs or name != "BLOCK_M"
-    )
+    names = [name for name in options if subgraphs or name != "BLOCK_M"]
+    is_pinned = user_chose_tiles(names, is_backward=len(subgraphs) == 3)
     if limit is None or is_pinned or len(configs) != 1:
         yield from configs
         return
