@@ -1,0 +1,124 @@
+"""Times a training step of the example on stock and on patched torch, and compares their losses.
+
+Run it with stock torch on a GPU: the patched torch is a view of it. A step packs one row of
+text, builds its mask, and runs forward, backward and optimizer. Stock builds its masks eagerly
+or compiled, whichever is faster. All runs compile side by side, then take turns on the GPU.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from flexfork.patching import patched_package
+from flexfork.series_file import find_series
+from flexfork.upstream import require_installed
+from flexfork.view import environment, patched_view
+
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+TURN = 10  # Steps.
+# In bfloat16, rounding sends some tokens to other experts, so single losses drift apart.
+WINDOW, TOLERANCE = 20, 0.02
+
+
+class Run:
+    """One training run, in a process that does what it is asked and then waits."""
+
+    def __init__(self, stack: ExitStack, env: dict[str, str], *options: str) -> None:
+        script = Path(__file__).with_name("training_worker.py")
+        process = subprocess.Popen(
+            [sys.executable, script, *options],
+            env=env | {"TORCHINDUCTOR_COMPILE_THREADS": "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.process = stack.enter_context(process)
+        self.losses: list[float] = []
+        self.milliseconds: list[float] = []
+
+    def ask(self, request: str) -> Any:
+        assert self.process.stdout is not None
+        print(request, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline() or sys.exit("A run failed."))
+
+    def train(self, steps: int) -> None:
+        losses, milliseconds = zip(*self.ask(f"train {steps}"))
+        self.losses += losses
+        self.milliseconds += milliseconds
+
+
+def print_times(length: int, stock: Run, patched: Run, steps: int) -> None:
+    (builder, stock_mask), (_, patched_mask) = stock.ask("mask"), patched.ask("mask")
+    for done in range(0, steps, TURN):
+        for run in (stock, patched):
+            run.train(min(TURN, steps - done))
+    # The first step fills the allocator's cache. Both sides had the same batches.
+    old, new = (statistics.mean(run.milliseconds[1:]) for run in (stock, patched))
+    print(
+        f"| {length:,} | {steps - 1} | {old:.1f} | {stock_mask:.1f}, {builder} | {new:.1f} "
+        f"| {patched_mask:.1f} | {old / new:.2f} |",
+        flush=True,
+    )
+
+
+def compare_losses(stock: list[float], patched: list[float]) -> bool:
+    print("| Steps | Stock, mean loss | Patched | Difference |\n" + "| --- " * 4 + "|")
+    agree = True
+    for start in range(0, len(stock), WINDOW):
+        old, new = (
+            statistics.fmean(x[start : start + WINDOW]) for x in (stock, patched)
+        )
+        agree &= abs(new / old - 1) <= TOLERANCE
+        last = min(start + WINDOW, len(stock))
+        print(f"| {start + 1}-{last} | {old:.4f} | {new:.4f} | {new / old - 1:+.2%} |")
+    largest = max(abs(new / old - 1) for old, new in zip(stock, patched, strict=True))
+    print(
+        f"\nThe means {'agree' if agree else 'DO NOT agree'} within {TOLERANCE:.0%}. "
+        f"Single steps differ by up to {largest:.2%}."
+    )
+    return agree
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lengths", nargs="+", type=int, default=[8192, 32768])
+    parser.add_argument(
+        "--curve-steps", type=int, default=200, help="steps at the first length"
+    )
+    parser.add_argument("--steps", type=int, default=21, help="steps at the others")
+    args = parser.parse_args()
+    if min(args.curve_steps, args.steps) < 2:
+        parser.error("the first step is not timed, so take at least two")
+
+    series = find_series()
+    installed = require_installed(series)
+    files = patched_package(series, installed, series.patches)
+    with ExitStack() as stack:
+        view = stack.enter_context(patched_view(installed, files))
+        pairs = [
+            (
+                Run(stack, environment(EXAMPLES), str(length), "--compile-mask"),
+                Run(stack, environment(view, EXAMPLES), str(length)),
+            )
+            for length in args.lengths
+        ]
+        (gpu,) = {run.ask("device") for pair in pairs for run in pair}
+        print(f"{gpu}, torch {installed.version()}\n")
+        print(
+            "| Tokens | Steps | Stock, ms | Its mask | Patched, ms | Its mask | Stock ÷ patched |"
+        )
+        print("| --- " * 7 + "|")
+        for i, (length, pair) in enumerate(zip(args.lengths, pairs)):
+            print_times(length, *pair, args.steps if i else args.curve_steps)
+    print(f"\nAt {args.lengths[0]:,} tokens:\n")
+    sys.exit(not compare_losses(*(run.losses for run in pairs[0])))
+
+
+if __name__ == "__main__":
+    main()

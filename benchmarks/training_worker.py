@@ -1,0 +1,93 @@
+"""One run of training.py. It compiles, then answers each line of its input with one of JSON."""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from data import Corpus, document_mask, read_documents
+from model import CONFIGS, Model
+from train import join_ranks, warmed_up
+from trainer import Layout, Trainer
+
+import torch
+import torch.distributed as dist
+from torch.nn.attention.flex_attention import create_block_mask
+
+
+LEARNING_RATE = 3e-4
+
+
+def timed(function: Callable[[], Any]) -> tuple[Any, float]:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    result = function()
+    torch.cuda.synchronize()
+    return result, (time.perf_counter() - start) * 1e3
+
+
+class Worker:
+    def __init__(self, length: int, compile_mask: bool) -> None:
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            model = Model(CONFIGS["gpu"])
+        self.trainer = Trainer(model, Layout(execution="compiled"), 1, length)
+        self.corpus, self.step = Corpus(read_documents(), length), 0
+        self.builders: dict[str, Callable[..., Any]] = {"eager": document_mask}
+        if compile_mask:
+            compiled = torch.compile(create_block_mask)
+            self.builders["compiled"] = partial(document_mask, create=compiled)
+            self.trainer.make_mask = self.builders["compiled"]
+        for step in (-2, -1):  # These compile, and leave the weights as they are.
+            self.trainer.step(*self.corpus.batch(step, 1), learning_rate=0.0)
+        torch.cuda.empty_cache()
+
+    def device(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def mask(self) -> tuple[str, float]:
+        """Takes the fastest way to build masks from here on."""
+        rows = [self.corpus.batch(step, 1)[0].cuda() for step in range(9)]
+        times = {
+            name: statistics.median(timed(partial(build, row))[1] for row in rows)
+            for name, build in self.builders.items()
+        }
+        name = min(times, key=times.__getitem__)
+        self.trainer.make_mask = self.builders[name]
+        torch.cuda.empty_cache()
+        return name, times[name]
+
+    def train(self, steps: str) -> list[tuple[float, float]]:
+        return [timed(self._take_step) for _ in range(int(steps))]
+
+    def _take_step(self) -> float:
+        self.step += 1
+        rate = warmed_up(LEARNING_RATE, self.step)
+        return self.trainer.step(*self.corpus.batch(self.step, 1), rate).item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("length", type=int)
+    parser.add_argument(
+        "--compile-mask",
+        action="store_true",
+        help="try a compiled create_block_mask too",
+    )
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a GPU, and torch finds none.")
+    join_ranks("cuda")
+    worker = Worker(args.length, args.compile_mask)
+    for line in sys.stdin:
+        request, *arguments = line.split()
+        print(json.dumps(getattr(worker, request)(*arguments)), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
