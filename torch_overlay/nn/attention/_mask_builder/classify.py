@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention._mask_analysis import intervals
 from torch.nn.attention._mask_analysis.intervals import Interval
-from torch.nn.attention._mask_analysis.program import KEY, Node, Program, QUERY
+from torch.nn.attention._mask_analysis.program import KEY, LIMITS, Node, Program, QUERY
 
 from .chunks import Box, cdiv, CHUNK_BYTES, chunks, in_chunks, sizes_of
 
@@ -61,16 +61,24 @@ class Grid:
     def token_counts(self, blocks: Sequence[int]) -> list[int]:
         return [count * n for count, n in zip(blocks, self.tile)]
 
-    def indices(self, program: Program, tokens: Box) -> list[Tensor]:
-        """The program's arguments. The last token stands in for those past the end."""
+    def indices(
+        self, program: Program, tokens: Box, made: dict[Any, Tensor] | None = None
+    ) -> list[Tensor]:
+        """The program's arguments. The last token stands in for those past the end.
+
+        Axes and calls share the ranges in ``made``.
+        """
+        made = {} if made is None else made
         values = []
         for node in program.sources:
             (axis,) = node.axes
-            index = torch.arange(
-                tokens[axis].start, tokens[axis].stop, device=self.device
-            )
-            if tokens[axis].stop > self.lengths[axis]:
-                index.clamp_(max=self.lengths[axis] - 1)
+            start, stop = tokens[axis].start, tokens[axis].stop
+            end = min(stop, self.lengths[axis])
+            if (index := made.get((start, stop, end))) is None:
+                index = torch.arange(start, stop, device=self.device)
+                made[start, stop, end] = index
+                if stop > end:
+                    index.clamp_(max=end - 1)
             values.append(index.view([-1 if dim == axis else 1 for dim in range(4)]))
         return values
 
@@ -79,6 +87,11 @@ def _runs(value: Tensor, rows: int, columns: int) -> Tensor:
     """Splits the query and key dimensions, so that 3 and 5 run over one block."""
     b, h, q, kv = value.shape
     return value.reshape(b, h, cdiv(q, rows), min(q, rows), -1, min(kv, columns))
+
+
+def _extremes(value: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    # aminmax saves a launch, but is several times slower on the CPU.
+    return value.aminmax(dim=dim) if value.is_cuda else (value.amin(dim), value.amax(dim))
 
 
 def _merge(bounds: Interval, rows: int, columns: int) -> Interval:
@@ -96,8 +109,12 @@ def _sample(size: int) -> list[int]:
 
 
 def _gather(value: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
-    index = tuple(c if n > 1 else 0 for c, n in zip(coordinates, value.shape))
-    return value[index] if value.shape[:4] != (1, 1, 1, 1) else value
+    varying = [c for c, n in zip(coordinates, value.shape) if n > 1]
+    if not varying:
+        return value
+    if len(varying) == 1 and value.dim() == 4 and value.dtype in LIMITS:
+        return value.take(varying[0])
+    return value[tuple(c if n > 1 else 0 for c, n in zip(coordinates, value.shape))]
 
 
 def _coordinates(
@@ -216,24 +233,36 @@ class ByBounding:
     def _sources(self, box: Box) -> _Sources:
         tokens = self.grid.tokens(box)
         computed: dict[Node, Tensor] = {}
+        made: dict[Any, Tensor] = {}
         for side in self.sides:
-            computed.update(zip(side.outputs, self._run_side(side, tokens)))
+            computed.update(zip(side.outputs, self._run_side(side, tokens, made)))
         nodes = self.pairs.sources
         values = [computed[node] for node in nodes]
         return _Sources(values, list(map(self._block_bounds, nodes, values)))
 
-    def _run_side(self, side: Program, tokens: Box) -> list[Tensor]:
-        run = lambda chunk: side.run(self.grid.indices(side, chunk))
+    def _run_side(
+        self, side: Program, tokens: Box, made: dict[Any, Tensor]
+    ) -> list[Tensor]:
+        def run(chunk: Box) -> list[Tensor]:
+            shared = made if chunk is tokens else None  # Chunks must free theirs.
+            return side.run(self.grid.indices(side, chunk, shared))
+
         varies = lambda output, axis: axis in side.outputs[output].axes
         return in_chunks(run, tokens, side.memory, self.budget, varies)
 
     def _block_bounds(self, node: Node, value: Tensor) -> Interval | None:
         if not intervals.can_bound(node):
             return None
-        bounds = Interval(value, value, intervals.extent_of(node, self.grid.lengths))
-        if QUERY in node.axes or KEY in node.axes:
-            bounds = _merge(bounds, *self.grid.tile[2:])
-        return intervals.if_finite(bounds)
+        lo = hi = value
+        for axis in node.axes & {QUERY, KEY}:
+            size = min(self.grid.tile[axis], value.size(axis))
+            runs = value.unflatten(axis, (-1, size))
+            if node.op == "index":  # It rises, so views will do.
+                lo, hi = runs.select(axis + 1, 0), runs.select(axis + 1, -1)
+            else:
+                lo, hi = _extremes(runs, axis + 1)
+        extent = intervals.extent_of(node, self.grid.lengths)
+        return intervals.if_finite(Interval(lo, hi, extent))
 
     def _decide(self, bounds: Sequence[Any], shape: Sequence[int]) -> Tensor:
         step = functools.partial(intervals.bound, self.grid.device)
@@ -259,7 +288,8 @@ class ByBounding:
         area = math.prod(tile)
         many = len(found) * area > _MIN_PAIRS_TO_SAMPLE[self.grid.device.type]
         if many and area > 4 * len(_SAMPLE) ** 2:
-            sample = torch.tensor([_sample(n) for n in tile], device=self.grid.device)
+            sample = torch.tensor([_sample(n) for n in tile], device="cpu")
+            sample = sample.to(self.grid.device, non_blocking=True)
             sampled = self._evaluate(sources, blocks, sample)
             rest = (sampled != PARTIAL).nonzero().squeeze(1)
             if not len(rest):
@@ -290,9 +320,8 @@ class ByBounding:
         states = []
         for part in self._batches(blocks, size):
             place = _coordinates(part, size, offsets)
-            lines = self._decide_at(bounds, place).flatten(1)
-            least = lines.amin(1)
-            states.append(least.where(least == lines.amax(1), PARTIAL))
+            least, most = _extremes(self._decide_at(bounds, place).flatten(1), 1)
+            states.append(least.where(least == most, PARTIAL))
         return torch.cat(states)
 
     def _evaluate(
@@ -308,7 +337,7 @@ class ByBounding:
             place = _coordinates(blocks[part], self.grid.tile[2:], piece)
             (allowed,) = self.pairs.run([_gather(x, place) for x in sources.values])
             allowed = allowed.view(torch.uint8).flatten(1).expand(len(place[0]), -1)
-            state = allowed.amin(1) + allowed.amax(1)
+            state = torch.add(*_extremes(allowed, 1))
             # A very large block comes in several pieces.
             if r.start or c.start:
                 state = state.where(state == states.pop(), PARTIAL)

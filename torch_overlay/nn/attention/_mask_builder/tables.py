@@ -98,10 +98,16 @@ def _panels(shape: Sequence[int]) -> list[Box]:
 def _by_sorting(
     states: Tensor, kinds: Sequence[int | None], compact: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
-    sides = (states.contiguous(), states.mT.contiguous())
-    lists = [_listed(side, kind).view(torch.uint8) for side in sides for kind in kinds]
-    counts = [x.sum(-1, dtype=torch.int32) for x in lists]
-    orders = [x.argsort(dim=-1, descending=True, stable=True) for x in lists]
+    """Sorts as many tables at once as have one shape: the time goes into launches."""
+    listed = torch.stack([_listed(states, kind) for kind in kinds]).view(torch.uint8)
+    sides = [listed, listed.mT]
+    if listed.size(-1) == listed.size(-2):
+        sides = [torch.cat(sides)]
+    counts: list[Tensor] = []
+    orders: list[Tensor] = []
+    for side in map(Tensor.contiguous, sides):
+        counts += torch.unbind_copy(side.sum(-1, dtype=torch.int32))
+        orders += side.argsort(dim=-1, descending=True, stable=True).unbind()
     if compact:
         orders = [x[..., :width] for x, width in zip(orders, _widths(counts))]
     return counts, [
