@@ -5,10 +5,12 @@ from tensors when they run, so that one graph serves every mask of a shape.
 """
 
 import enum
+import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.nn.attention._sequence_shards import attach
@@ -20,6 +22,8 @@ from ._layout import Layout
 _c10d = torch.ops._c10d_functional
 # True of the whole mask, these need not be of a shard with padding and reordered keys.
 _VOID_PROMISES = ("ROWS_GUARANTEED_SAFE", "BLOCKS_ARE_CONTIGUOUS")
+# With tokens outermost in memory, a run of units is contiguous, and is sent as it lies.
+_BY_TOKEN = (2, 0, 1, 3)
 
 
 class Collective(enum.IntEnum):
@@ -72,52 +76,65 @@ class _Routes:
         self.foreign = slice(self.own, self.own + len(self.received))
 
     def units(self, x: Tensor) -> Tensor:
-        """A view of ``(B, H, S, D)`` as ``(units, B, H, unit, D)``."""
-        return x.unflatten(2, (-1, self.unit)).movedim(2, 0)
+        """``(B, H, S, D)`` with a row for each unit: a view, if its tokens lie outermost."""
+        return x.permute(_BY_TOKEN).unflatten(0, (-1, self.unit)).flatten(1)
 
-    def start_fetching(self, x: Tensor) -> Tensor | None:
+    def start_fetching(self, units: Tensor) -> Tensor | None:
         if self.collective == Collective.ALL_GATHER:
-            units = self.units(x).contiguous()
-            return _c10d.all_gather_into_tensor(units, self.world_size, self.group)
+            own = units[: self.own]
+            return _c10d.all_gather_into_tensor(own, self.world_size, self.group)
         if self.collective == Collective.ALL_TO_ALL:
-            units = self.units(x).index_select(0, self.sent).contiguous()
+            sent = units.index_select(0, self.sent)
             return _c10d.all_to_all_single(
-                units, self.received_sizes, self.sent_sizes, self.group
+                sent, self.received_sizes, self.sent_sizes, self.group
             )
         return None
 
-    def finish_fetching(self, pending: Tensor | None, out: Tensor) -> None:
-        if pending is not None:
-            units = _c10d.wait_tensor(pending)
-            if self.collective == Collective.ALL_GATHER:
-                units = units.index_select(0, self.received)
-            self.units(out)[self.foreign] = units
-
-    def start_returning(self, grad: Tensor) -> Tensor | None:
-        units = self.units(grad)[self.foreign]
+    def finish_fetching(self, pending: Tensor | None, units: Tensor) -> None:
         if self.collective == Collective.ALL_GATHER:
-            whole = units.new_zeros(self.own * self.world_size, *units.shape[1:])
-            whole.index_copy_(0, self.received, units)
+            whole = _c10d.wait_tensor(pending)
+            torch.index_select(whole, 0, self.received, out=units[self.foreign])
+        elif self.collective == Collective.ALL_TO_ALL:
+            units[self.foreign] = _c10d.wait_tensor(pending)
+
+    def start_returning(self, units: Tensor) -> Tensor | None:
+        if self.collective == Collective.ALL_GATHER:
+            whole = units.new_zeros(self.own * self.world_size, units.size(1))
+            whole.index_copy_(0, self.received, units[self.foreign])
             return _c10d.reduce_scatter_tensor(
                 whole, "sum", self.world_size, self.group
             )
         if self.collective == Collective.ALL_TO_ALL:
+            foreign = units[self.foreign].contiguous()
             return _c10d.all_to_all_single(
-                units.contiguous(), self.sent_sizes, self.received_sizes, self.group
+                foreign, self.sent_sizes, self.received_sizes, self.group
             )
         return None
 
-    def finish_returning(self, pending: Tensor | None, total: Tensor) -> None:
-        if pending is not None:
-            units = _c10d.wait_tensor(pending)
-            if self.collective == Collective.ALL_GATHER:
-                self.units(total).add_(units)
-            else:
-                self.units(total).index_add_(0, self.sent, units.to(total.dtype))
+    @functools.cached_property
+    def _bags(self) -> tuple[Tensor, Tensor]:
+        """The rows that come back, by the unit that they belong to, and each unit's first."""
+        units, rows = self.sent.sort(stable=True)
+        own = torch.arange(self.own, device=units.device)
+        return rows, torch.searchsorted(units, own)
+
+    def finish_returning(
+        self, pending: Tensor | None, units: Tensor, out: Tensor
+    ) -> None:
+        returned = None if pending is None else _c10d.wait_tensor(pending)
+        if returned is None or not len(returned):
+            out.copy_(units[: self.own])
+            return
+        if self.collective == Collective.ALL_TO_ALL:
+            # Unlike index_add_, this sums in float32 with no copy, and in a fixed order.
+            rows, starts = self._bags
+            returned = F.embedding_bag(rows, returned, starts, mode="sum")
+        torch.add(units[: self.own], returned, out=out)
 
 
 def _with_length(x: Tensor, length: int) -> Tensor:
-    return x.new_empty(x.size(0), x.size(1), length, x.size(3))
+    size = (x.size(0), x.size(1), length, x.size(3))
+    return torch.empty_permuted(size, _BY_TOKEN, dtype=x.dtype, device=x.device)
 
 
 @torch.library.custom_op(
@@ -128,13 +145,16 @@ def fetch_keys(
 ) -> tuple[Tensor, Tensor]:
     """This rank's tokens, then those that it receives, then zeros up to ``length``."""
     plan = _Routes(routes, counts, group)
-    pending = [plan.start_fetching(x) for x in (key, value)]
     results = _with_length(key, length), _with_length(value, length)
-    for out, x in zip(results, (key, value)):
+    buffers = [plan.units(out) for out in results]
+    pending = []
+    for x, out, units in zip((key, value), results, buffers):
         out[:, :, : x.size(2)] = x
-        plan.units(out)[plan.foreign.stop :].zero_()
-    for out, units in zip(results, pending):
-        plan.finish_fetching(units, out)
+        pending.append(plan.start_fetching(units))
+    for units in buffers:
+        units[plan.foreign.stop :].zero_()
+    for transfer, units in zip(pending, buffers):
+        plan.finish_fetching(transfer, units)
     return results
 
 
@@ -146,18 +166,13 @@ def return_key_gradients(
 ) -> tuple[Tensor, Tensor]:
     """The transpose of ``fetch_keys``: sums the gradients of this rank's ``length`` tokens."""
     plan = _Routes(routes, counts, group)
-    pending = [plan.start_returning(grad) for grad in (key, value)]
-    totals = [
-        grad[:, :, :length].to(
-            torch.promote_types(grad.dtype, torch.float32),
-            memory_format=torch.contiguous_format,
-            copy=True,
-        )
-        for grad in (key, value)
-    ]
-    for total, units in zip(totals, pending):
-        plan.finish_returning(units, total)
-    return totals[0].to(key.dtype), totals[1].to(value.dtype)
+    held = plan.foreign.stop * plan.unit
+    grads = [plan.units(grad[:, :, :held]) for grad in (key, value)]
+    pending = [plan.start_returning(units) for units in grads]
+    results = _with_length(key, length), _with_length(value, length)
+    for transfer, units, out in zip(pending, grads, results):
+        plan.finish_returning(transfer, units, plan.units(out))
+    return results
 
 
 def _fake(
