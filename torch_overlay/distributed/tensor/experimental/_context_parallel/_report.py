@@ -62,5 +62,5 @@ class ContextParallelReport:
         traffic.axhline(self.all_gather, color="gray", ls="--", label="all-gather")
         traffic.set(xlabel="rank", ylabel="tokens")
         traffic.locator_params(axis="x", integer=True)
-        traffic.legend()
+        traffic.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncol=3)
         return figure
