@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.pipelining.microbatch import split_args_kwargs_into_chunks
 from torch.distributed.tensor import experimental
 from torch.nn.attention.flex_attention import (
     AuxRequest,
@@ -80,7 +81,7 @@ def drawn_mask(device, draw):
     counts = torch.randint(columns // 2 + 1, order.shape[:3]).to(order)
     full = (counts, order.flip(-1)) if draw.random() < 0.5 else (None, None)
     return BlockMask.from_kv_blocks(
-        counts, order, *full, BLOCK_SIZE=sizes, seq_lengths=(length, length)
+        counts, order, *full, sizes, lambda b, h, i, j: i >= j, (length, length)
     )
 
 
@@ -148,6 +149,11 @@ def check_disagreements(device):
         (window(device, 40 + odd), {}, "different mask_mods"),
         (packed(device, [0, 50 + odd, 100]), {}, "different mask_mods"),
         (window(device, 40), {"balance": odd}, "different options"),
+        (
+            window(device, 40)[:, :, :2] if odd else window(device, 40),
+            {},
+            "a slice" if odd else "another rank",
+        ),
     ]:
         with TestCase().assertRaisesRegex(ValueError, topic):
             make_plan(mask, **options)
@@ -270,6 +276,8 @@ class TestContextParallelPlan(TestCase):
             with refuses(ValueError, "may read b"):
                 local = make_plan(by_row).block_mask
                 flex_attention(*make_qkv(device, length=128), block_mask=local)
+            with refuses(ValueError, "may read b"):
+                split_args_kwargs_into_chunks((torch.ones(2), local), None, 2)
         with fake_world(2, rank=1), refuses(ValueError, "planned for rank 0"):
             flex_attention(*make_qkv(device, length=112), block_mask=plan.block_mask)
 

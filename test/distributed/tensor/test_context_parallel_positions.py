@@ -2,6 +2,7 @@
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.experimental._attention import (
     _context_parallel_shard,
     _ContextParallel,
@@ -87,6 +88,82 @@ class TestContextParallelPositions(TestCase):
             (local,) = _context_parallel_shard(mesh, [mask], [2], balancer)
             with self.assertRaisesRegex(ValueError, "each of 2 rows"):
                 attention(q, k, v, penalty, local)
+
+    def second_of_two(self, device):
+        """Whole inputs, and the mask of the last 128 queries."""
+        self.enterContext(fake_world(2, rank=1))
+        q, k, v = make_qkv(device, requires_grad=False)
+        mesh = init_device_mesh(q.device.type, (2,))
+        mask = create_block_mask(causal, None, None, 256, 256, device)
+        return mesh, (q, k, v), _context_parallel_shard(mesh, [mask], [2])[0]
+
+    def test_score_mod_that_looks_up_a_shard_keeps_local_positions(self, device):
+        _, (q, k, v), mask = self.second_of_two(device)
+        bias = torch.randn(2, 256, 256, device=device)
+        rows = bias[:, 128:]
+        whole = lambda score, b, h, i, j: score + bias[h, i, j]
+        expected = dense_attention(q, k, v, causal, whole)[:, :, 128:]
+        compiled = torch.compile(flex_attention, backend="eager", fullgraph=True)
+        for attend, score_mod in (
+            (flex_attention, lambda score, b, h, i, j: score + rows[h][i][j]),
+            (compiled, lambda score, b, h, i, j: score + rows[h, i, j]),
+            (compiled, whole),
+        ):
+            assert_near(attend(q[:, :, 128:], k, v, score_mod, mask), expected)
+
+    def test_score_mod_with_its_own_offset_is_refused_or_declared(self, device):
+        _, (q, k, v), mask = self.second_of_two(device)
+        expected = dense_attention(q, k, v, causal, penalty)[:, :, 128:]
+        inputs = q[:, :, 128:], k, v
+
+        def shifted(offset):
+            return lambda score, b, h, i, j: score - 0.1 * (j - i - offset).abs()
+
+        with self.assertRaisesRegex(ValueError, "this rank's offset"):
+            flex_attention(*inputs, shifted(128), mask)
+        if not q.is_cuda:  # where a failed assertion would end the process
+            with self.assertRaisesRegex(RuntimeError, "this rank's offset"):
+                flex_attention(*inputs, shifted(torch.tensor(128)), mask)
+        compiled = torch.compile(flex_attention, backend="eager", fullgraph=True)
+        zero = torch.tensor(0, device=device)
+        assert_near(compiled(*inputs, shifted(zero), mask), expected)
+
+        mask.score_mod_positions = "local"
+        assert_near(compiled(*inputs, shifted(128), mask), expected)
+        mask.score_mod_positions = "global"
+        expected = dense_attention(q, k, v, causal, shifted(128))[:, :, 128:]
+        assert_near(flex_attention(*inputs, shifted(128), mask), expected)
+
+    def test_score_mod_that_needs_no_positions_needs_no_mask(self, device):
+        mesh, (q, k, v), _ = self.second_of_two(device)
+        style = _ContextParallel(2, _ContextParallel.AttentionType.FLEX)
+        for score_mod in (
+            lambda score, b, h, i, j: score + 0.1 * j,
+            lambda score, b, h, i, j: penalty(score, b, h, i + 256, j),
+        ):
+            args, _ = style.flex_input_fn(None, (q, k, v, score_mod), {}, mesh)
+            self.assertIs(args[3], score_mod)
+            _context_parallel_shard(
+                mesh, [q], [2], _HeadTailLoadBalancer(256, 2, device)
+            )
+            with self.assertRaisesRegex(ValueError, "come with the mask"):
+                style.flex_input_fn(None, (q, k, v, score_mod), {}, mesh)
+            _context_parallel_shard(mesh, [q], [2])
+
+    def test_a_row_of_dtensors_keeps_its_positions(self, device):
+        """A mask of one row, whose function reads b, is built anew for each shard."""
+        self.enterContext(fake_world(4, rank=3))
+        q, k, v = make_qkv(device, requires_grad=False)
+        mesh = init_device_mesh(q.device.type, (2, 2), mesh_dim_names=("dp", "cp"))
+        by_row = lambda b, h, i, j: i + 50 * b >= j
+        mask = create_block_mask(by_row, None, None, 256, 256, device)
+        (mask,) = _context_parallel_shard(mesh["cp"], [mask], [2])
+        rows = [
+            DTensor.from_local(x[1:], mesh["dp"], [Shard(0)])
+            for x in (q[:, :, 128:], k, v)
+        ]
+        out = flex_attention(*rows, penalty, mask).to_local()
+        assert_near(out, dense_attention(q, k, v, by_row, penalty)[1:, :, 128:])
 
     def test_score_mod_sees_global_positions(self, device):
         run_on_ranks(2, device, attend_with_penalty)

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention._block_mask_pytree import assemble, attributes_of
+from torch.nn.attention._block_mask_pytree import assemble, attributes_of, rebuilt
 from torch.nn.attention._captures import split_captures
 from torch.nn.attention._traced_mod import indexed_dims, reads_argument
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+from torch.nn.attention.flex_attention import BlockMask
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 
@@ -95,10 +95,7 @@ def split_mask(
         if getattr(
             mask, "_from_mask_mod", False
         ):  # its tables were computed for row 0 alone
-            sizes = (rows, *mask.shape[1:])
-            mask = create_block_mask(
-                mask.mask_mod, *sizes, mask.kv_indices.device, mask.BLOCK_SIZE
-            )
+            mask = rebuilt(mask, rows, mask.shape[1])
     size, larger = divmod(rows, num_chunks)
     bounds = [i * size + min(i, larger) for i in range(num_chunks + 1)]
     return [take_rows(mask, start, stop) for start, stop in itertools.pairwise(bounds)]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.nn.attention._block_mask_pytree import assemble, attributes_of
+from torch.nn.attention._block_mask_pytree import assemble, attributes_of, rebuilt
 from torch.nn.attention._captures import split_captures
 from torch.nn.attention._traced_mod import (
     indexed_dims,
@@ -24,7 +24,6 @@ from torch.nn.attention.flex_attention import (
     AuxOutput,
     AuxRequest,
     BlockMask,
-    create_block_mask,
     flex_attention,
 )
 
@@ -264,10 +263,7 @@ def _local_mask(
             if mask.shape[dim] == spans[dim].size == 1 < query.size(dim):
                 program = template.program_or_none()
                 if program is None or reads_argument(program, dim):
-                    sizes = (plan.rows.size, plan.heads.size, *mask.seq_lengths)
-                    return create_block_mask(
-                        local.mask_mod, *sizes, like.device, mask.BLOCK_SIZE
-                    )
+                    return rebuilt(local, plan.rows.size, plan.heads.size)
     return local
 
 

@@ -92,6 +92,20 @@ def attributes_of(mask: "BlockMask") -> dict[str, Any]:
     return attributes
 
 
+def rebuilt(mask: "BlockMask", rows: int, heads: int) -> "BlockMask":
+    """A mask with new tables from the same function, which keeps the attributes it gained."""
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    if hasattr(mask, "_exchange_group"):  # which fetches keys by the old tables
+        raise ValueError(
+            "mask_mod may read b or h, but the ContextParallelPlan knows the keys for "
+            "index 0 only. Create its mask with the whole batch's B and H."
+        )
+    sizes, device = (rows, heads, *mask.seq_lengths), mask.kv_indices.device
+    new = create_block_mask(mask.mask_mod, *sizes, device, mask.BLOCK_SIZE)
+    return assemble(type(mask), {**attributes_of(mask), **attributes_of(new)})
+
+
 def _extent_of(mask: "BlockMask") -> Tensor:
     table, shape = mask.kv_indices, (0, *mask.seq_lengths)
     if torch.compiler.is_dynamo_compiling():

@@ -5,20 +5,30 @@ int32 tensors of shape ``(length,)`` or ``(batch, length)``, with -1 for padding
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.attention._captures import Mod, split_captures
-from torch.nn.attention._traced_mod import reads_argument
+from torch.nn.attention._shard_offsets import (
+    KEY_ARGUMENT,
+    looks_up_shard,
+    offsets_of,
+    QUERY_ARGUMENT,
+)
+from torch.nn.attention._traced_mod import Program, reads_argument
 
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 
-_QUERY_ARGUMENT, _KEY_ARGUMENT = 3, 4  # of a score_mod
+_OWN_OFFSET = (
+    "score_mod seems to add this rank's offset, but under context parallelism it gets global "
+    "positions. Remove the offset, or set block_mask.score_mod_positions to 'local'. If it is "
+    "no such offset, set that to 'global'."
+)
 
 # The lengths of the buffers that an active context_parallel() has sharded.
 _sdpa_shard_lengths: tuple[int, ...] = ()
@@ -41,7 +51,9 @@ def attach(mask: "BlockMask", **attributes: Any) -> None:
         setattr(mask, name, value)
 
 
-def attach_positions(mask: "BlockMask", rank: int, indices: Tensor | None) -> None:
+def attach_positions(
+    mask: "BlockMask", rank: int, world_size: int, indices: Tensor | None
+) -> None:
     """For a rank's equal share of the queries over all keys, both in the order of ``indices``."""
     length, kv_length = mask.seq_lengths
     device, first = mask.kv_indices.device, rank * length
@@ -55,6 +67,8 @@ def attach_positions(mask: "BlockMask", rank: int, indices: Tensor | None) -> No
         mask,
         _query_positions=queries.to(device, torch.int32, copy=True).contiguous(),
         _key_positions=keys.to(device, torch.int32, copy=True).contiguous(),
+        _shard_rank=rank if world_size > 1 else None,
+        score_mod_positions=None,
     )
 
 
@@ -62,17 +76,41 @@ def is_shard(mask: "BlockMask | None") -> bool:
     return hasattr(mask, "_query_positions")
 
 
-def _reads_positions(score_mod: Mod, query: Tensor) -> bool:
-    program = split_captures(score_mod, query, query.dtype)[1].program_or_none()
-    return (
-        program is None
-        or reads_argument(program, _QUERY_ARGUMENT)
-        or reads_argument(program, _KEY_ARGUMENT)
-    )
+def _trace(score_mod: Mod, query: Tensor) -> tuple[Program | None, Sequence[Any]]:
+    captures, template = split_captures(score_mod, query, query.dtype)
+    return template.program_or_none(), template.inputs_for(captures)
+
+
+def _reads(program: Program | None, *arguments: int) -> bool:
+    return program is None or any(reads_argument(program, k) for k in arguments)
+
+
+def _takes_local(score_mod: Mod, mask: Any, query: Tensor) -> bool:
+    """Whether score_mod was written for the shard's own positions. Raises if it may be."""
+    choice = getattr(mask, "score_mod_positions", None)
+    if choice not in (None, "local", "global"):
+        raise ValueError(
+            f'score_mod_positions must be "local", "global" or None, but is {choice!r}.'
+        )
+    rank = getattr(mask, "_shard_rank", None)
+    if choice is not None or rank is None:
+        return choice == "local"
+    program, inputs = _trace(score_mod, query)
+    if program is None:
+        return False
+    if looks_up_shard(program, inputs, query.size(-2)):
+        return True
+    first = rank * query.size(-2)
+    for offset in offsets_of(program, inputs) if rank else ():
+        if isinstance(offset, Tensor):
+            torch._assert_async((offset.abs() != first).all(), _OWN_OFFSET)
+        elif abs(offset) == first:
+            raise ValueError(_OWN_OFFSET)
+    return False
 
 
 def at_global_positions(score_mod: Mod | None, mask: Any, query: Tensor) -> Mod | None:
-    if score_mod is None or not is_shard(mask):
+    if score_mod is None or not is_shard(mask) or _takes_local(score_mod, mask, query):
         return score_mod
     queries, keys = mask._query_positions, mask._key_positions
     if queries.dim() == 1:
@@ -83,7 +121,7 @@ def at_global_positions(score_mod: Mod | None, mask: Any, query: Tensor) -> Mod 
         return lambda score, b, h, i, j: score_mod(
             score, b, h, queries[b, i], keys[b, j]
         )
-    if _reads_positions(score_mod, query):
+    if _reads(_trace(score_mod, query)[0], QUERY_ARGUMENT, KEY_ARGUMENT):
         raise ValueError(
             f"score_mod reads positions, and block_mask was load-balanced for each of "
             f"{queries.size(0)} rows, but the query has {query.size(0)}. Split the batch "
@@ -93,21 +131,38 @@ def at_global_positions(score_mod: Mod | None, mask: Any, query: Tensor) -> Mod 
 
 
 def check_has_positions(
-    query: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    query: Tensor,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    rank: int,
+    is_reordered: bool,
 ) -> None:
     """Takes a module's arguments. Only a mask among them says where its queries lie."""
     from torch.nn.attention.flex_attention import BlockMask
 
     score_mod = kwargs.get("score_mod", args[3] if len(args) > 3 else None)
-    if (
-        callable(score_mod)
-        and not any(isinstance(x, BlockMask) for x in (*args, *kwargs.values()))
-        and _reads_positions(score_mod, query)
+    if not callable(score_mod) or any(
+        isinstance(x, BlockMask) for x in (*args, *kwargs.values())
     ):
-        raise ValueError(
-            "score_mod reads positions, which under context parallelism come with the mask. Pass "
-            "a block_mask from _context_parallel_shard, made from noop_mask if nothing is hidden."
+        return
+    program, inputs = _trace(score_mod, query)
+    if program is not None:
+        length = query.size(-2)
+        if looks_up_shard(program, inputs, length):
+            return
+        # A number that is the offset by chance is so on one rank, and the others raise.
+        knows_queries = not _reads(program, QUERY_ARGUMENT) or any(
+            not isinstance(offset, Tensor) and abs(offset) == rank * length
+            for offset in offsets_of(program, inputs)
         )
+        if knows_queries and not (
+            is_reordered and _reads(program, QUERY_ARGUMENT, KEY_ARGUMENT)
+        ):
+            return
+    raise ValueError(
+        "score_mod reads positions, which under context parallelism come with the mask. Pass "
+        "a block_mask from _context_parallel_shard, made from noop_mask if nothing is hidden."
+    )
 
 
 def check_not_sharded_for_sdpa(key: Tensor, mask: "BlockMask | None") -> None:

@@ -91,7 +91,9 @@ def _runs(value: Tensor, rows: int, columns: int) -> Tensor:
 
 def _extremes(value: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     # aminmax saves a launch, but is several times slower on the CPU.
-    return value.aminmax(dim=dim) if value.is_cuda else (value.amin(dim), value.amax(dim))
+    return (
+        value.aminmax(dim=dim) if value.is_cuda else (value.amin(dim), value.amax(dim))
+    )
 
 
 def _merge(bounds: Interval, rows: int, columns: int) -> Interval:

@@ -1,8 +1,10 @@
 """Checks that all ranks are about to make the same plan."""
 
+import contextlib
 import ctypes
+import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
+_TOPICS = ("mask shapes", "block lists", "mask_mods", "options")
+
+
 def _checksum(value: Any) -> int:
-    if is_traceable_wrapper_subclass(
-        value
-    ):  # such as a DTensor, whose shards do differ
+    # The shards of a DTensor do differ.
+    if is_traceable_wrapper_subclass(value):
         value = value.shape
     if isinstance(value, Tensor):
         data = value.detach().to(
@@ -25,16 +29,33 @@ def _checksum(value: Any) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def check_agreement(mesh: DeviceMesh, topics: dict[str, Sequence[Any]]) -> None:
-    """Raises on every rank if any holds other values for a topic. Takes one all-reduce."""
-    sums = [_checksum([_checksum(x) for x in values]) for values in topics.values()]
+def _differing(mesh: DeviceMesh, sums: list[int]) -> list[bool]:
     bounds = torch.tensor([sums, [-x for x in sums]], device=mesh.device_type)
     dist.all_reduce(bounds, dist.ReduceOp.MAX, group=mesh.get_group())
-    differing = [
-        topic for topic, high, low in zip(topics, *bounds.tolist()) if high != -low
-    ]
-    if differing:
+    return [high != -low for high, low in zip(*bounds.tolist())]
+
+
+@contextlib.contextmanager
+def agreement(mesh: DeviceMesh) -> Iterator[dict[str, Sequence[Any]]]:
+    """Raises on every rank if the body raises on any, or if their values for a topic differ.
+
+    The body enters each topic's values in the dictionary. This takes one all-reduce.
+    """
+    values: dict[str, Sequence[Any]] = {}
+    try:
+        yield values
+        sums = [_checksum([_checksum(x) for x in values[topic]]) for topic in _TOPICS]
+    except Exception:
+        _differing(mesh, [1] + [0] * len(_TOPICS))  # The others are waiting for it.
+        raise
+    another_failed, *differs = _differing(mesh, [0, *sums])
+    if another_failed:
         raise ValueError(
-            f"The ranks gave ContextParallelPlan different {' and '.join(differing)}. Pass "
-            "the same mask of the whole sequence, and the same options, on every rank of the mesh."
+            "ContextParallelPlan refused the mask of another rank. See that rank's error."
+        )
+    if any(differs):
+        topics = " and ".join(itertools.compress(_TOPICS, differs))
+        raise ValueError(
+            f"The ranks gave ContextParallelPlan different {topics}. Pass the same mask "
+            "of the whole sequence, and the same options, on every rank of the mesh."
         )

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from ._block_runs import covered, Runs, write_lists
 from ._layout import Layout
+from ._mask_shards import mask_mod_with_lists
 
 
 def _at_positions(
@@ -57,6 +58,10 @@ def local_mask(
         )
         for kind in runs
     ]
+    mask_mod = mask.mask_mod
+    if len(kinds) == 2 and layout.length % layout.unit:
+        # Lists that were written by hand may call a block full where mask_mod hides pairs.
+        mask_mod = mask_mod_with_lists(mask)
     if len(kinds) == 2:
         # Only mask_mod hides padding, so a block that has some is never full.
         has_padding = (rows.to(device)[:, None] >= layout.length // q_size) | (
@@ -77,7 +82,7 @@ def local_mask(
         *by_key,
         *absent,
         BLOCK_SIZE=layout.block_size,
-        mask_mod=functools.partial(_at_positions, mask.mask_mod, queries, keys),
+        mask_mod=functools.partial(_at_positions, mask_mod, queries, keys),
         _from_mask_mod=mask._from_mask_mod,
     )
     attach(local, _query_positions=queries, _key_positions=keys)

@@ -9,7 +9,7 @@ from torch.nn.attention._sequence_shards import is_shard
 from torch.nn.attention._traced_mod import reads_argument
 from torch.nn.attention.flex_attention import _sliced_mask_mod_error, BlockMask
 
-from ._agreement import check_agreement
+from ._agreement import agreement
 from ._block_runs import read_runs
 from ._exchange import attach_exchange, Collective
 from ._layout import Layout
@@ -21,7 +21,7 @@ from ._report import ContextParallelReport
 _ALL_GATHER_PERCENT = 90
 
 
-def _check_arguments(block_mask: BlockMask, mesh: DeviceMesh) -> None:
+def _check_mask(block_mask: BlockMask) -> None:
     if not isinstance(block_mask, BlockMask):
         raise TypeError(
             f"ContextParallelPlan takes a BlockMask, but got {type(block_mask).__name__}. "
@@ -31,6 +31,9 @@ def _check_arguments(block_mask: BlockMask, mesh: DeviceMesh) -> None:
         raise ValueError(
             "block_mask is already a shard or a slice. Pass the mask of the whole sequence."
         )
+
+
+def _check_mesh(mesh: DeviceMesh) -> None:
     if mesh.ndim != 1 or mesh.get_coordinate() is None:
         raise ValueError(
             f"ContextParallelPlan takes a 1-D mesh that holds this rank, but got {mesh}. "
@@ -122,19 +125,20 @@ class ContextParallelPlan:
         exchange: Literal["auto", "all_to_all", "all_gather"] = "auto",
         max_keys: int | None = None,
     ) -> None:
-        _check_arguments(block_mask, mesh)
-        runs = read_runs(block_mask)
-        captures, template = split_captures(block_mask.mask_mod, block_mask.kv_indices)
-        program = template.program_or_none()
-        check_agreement(
-            mesh,
-            {
-                "mask shapes": [block_mask.shape, block_mask.BLOCK_SIZE],
-                "block lists": [field for kind in runs for field in kind],
-                "mask_mods": [program, *captures],
-                "options": [bool(balance), exchange, max_keys],
-            },
-        )
+        _check_mesh(mesh)
+        with agreement(mesh) as same:
+            _check_mask(block_mask)
+            runs = read_runs(block_mask)
+            mask_mod, from_mask_mod = (
+                block_mask.mask_mod,
+                bool(block_mask._from_mask_mod),
+            )
+            captures, template = split_captures(mask_mod, block_mask.kv_indices)
+            program = template.program_or_none()
+            same["mask shapes"] = [block_mask.shape, block_mask.BLOCK_SIZE]
+            same["block lists"] = [field for kind in runs for field in kind]
+            same["mask_mods"] = [from_mask_mod, program, *captures]
+            same["options"] = [bool(balance), exchange, max_keys]
         # From here on, what one rank refuses all refuse.
         length, kv_length = block_mask.seq_lengths
         if length != kv_length:
@@ -150,8 +154,7 @@ class ContextParallelPlan:
         rank = mesh.get_local_rank()
         self.block_mask = local_mask(block_mask, runs, layout, rank, kv_length)
         read_indices = tuple(
-            bool(block_mask._from_mask_mod)
-            and (program is None or reads_argument(program, index))
+            from_mask_mod and (program is None or reads_argument(program, index))
             for index in (0, 1)
         )
         attach_exchange(
