@@ -162,7 +162,8 @@ class TestContextParallelPositions(TestCase):
             DTensor.from_local(x[1:], mesh["dp"], [Shard(0)])
             for x in (q[:, :, 128:], k, v)
         ]
-        out = flex_attention(*rows, penalty, mask).to_local()
+        attend = torch.compile(flex_attention, backend="eager", fullgraph=True)
+        out = attend(*rows, penalty, mask).to_local()
         assert_near(out, dense_attention(q, k, v, by_row, penalty)[1:, :, 128:])
 
     def test_score_mod_sees_global_positions(self, device):
