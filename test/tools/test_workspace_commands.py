@@ -83,3 +83,21 @@ def test_check_finds_orphans_and_diffs_edited_by_hand(box):
         (box.project / orphan).touch()
     output = box.run("check", status=1)
     assert all(f"{orphan} belongs to no patch" in output for orphan in orphans)
+
+
+def test_refresh_keeps_the_catalogue_current_and_check_only_says_so(box):
+    page = box.project / "docs/catalogue.md"
+    box.run("catalogue")
+    assert (
+        "(../patches/1.0.0/second.patch) | Change f0 again | first |"
+        in page.read_text()
+    )
+    box.replace(
+        "patches/series.toml",
+        '[[patch]]\nname = "third"',
+        '# Late\n\n[[patch]]\nname = "third"',
+    )
+    check = box.start("check")
+    assert "out of date" in check.communicate()[1] and check.returncode == 0
+    assert "Wrote docs/catalogue.md" in box.run("refresh")
+    assert "## Late\n\n| Patch |" in page.read_text()

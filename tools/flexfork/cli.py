@@ -22,7 +22,8 @@ _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
     "--from": {
         "dest": "wheel",
         "type": Path,
-        "help": "a stock wheel to take the files from",
+        "metavar": "PATH",
+        "help": "a stock wheel or a PyTorch checkout to take the files from",
     },
     "--only": {
         "metavar": "PATCH",
@@ -58,7 +59,9 @@ def _parser() -> ArgumentParser:
         "wheel", commands.wheel_command, "build a patched wheel", "--base", "--only"
     )
     origin = sub.add_mutually_exclusive_group()
-    origin.add_argument("--from", **_SHARED_OPTIONS["--from"])
+    origin.add_argument(
+        "--from", dest="wheel", type=Path, help="a stock wheel to take the files from"
+    )
     origin.add_argument(
         "--installed", action="store_true", help="repack the installed torch"
     )
@@ -96,12 +99,29 @@ def _parser() -> ArgumentParser:
         "-v", "--verbose", action="store_true", help="also say why each exists"
     )
 
+    summary = "say which patches your torch has, and which kernels your GPU gets"
+    command("doctor", commands.doctor_command, summary)
+
     summary = "make or update a git workspace with one commit a patch"
-    command("edit", commands.edit_command, summary, "--base", "--from", "--workspace")
+    sub = command(
+        "edit", commands.edit_command, summary, "--base", "--from", "--workspace"
+    )
+    sub.add_argument(
+        "--onto",
+        metavar="VERSION",
+        help="port the series to this release, from --base; run again to continue",
+    )
+    sub.add_argument(
+        "--skip",
+        action="store_true",
+        help="leave out the patch at which the port stopped",
+    )
     summary = "write a workspace's commits back to the project"
     command("refresh", commands.refresh_command, summary, "--base", "--workspace")
     summary = "check that every file has its patch and survives edit and refresh"
     command("check", commands.check_command, summary, "--base", "--from")
+
+    command("catalogue", commands.catalogue_command, "regenerate docs/catalogue.md")
 
     sub = command(
         "prove", commands.prove_command, "show that tests fail without their patch"

@@ -6,12 +6,13 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 
 from flexfork import workspace
+from flexfork.catalogue import CATALOGUE, catalogue_is_stale, write_catalogue
 from flexfork.check import ownership_faults, round_trip_faults
 from flexfork.conventions import convention_faults
 from flexfork.description import docs_section
+from flexfork.doctor import diagnose
 from flexfork.errors import FlexforkError
 from flexfork.export import (
     configured_author,
@@ -22,12 +23,14 @@ from flexfork.export import (
     require_exportable,
 )
 from flexfork.patching import patched_package
+from flexfork.port import continue_port, is_port, port_report, start_port
 from flexfork.prove import prove, Verdict
 from flexfork.refresh import refresh
 from flexfork.series import Patch, Series
 from flexfork.source import patch_checkout
+from flexfork.stock import few_stock_files, open_origin, stock_files
 from flexfork.suites import run_suites
-from flexfork.upstream import find_installed, require_installed, Upstream
+from flexfork.upstream import find_installed, require_installed
 from flexfork.verify import verify
 from flexfork.view import environment, patched_view, run_to_end
 from flexfork.wheel import build_wheel
@@ -62,9 +65,12 @@ def source_command(series: Series, args: Namespace) -> int:
 
 def run_command(series: Series, args: Namespace) -> int:
     installed = require_installed(series)
-    base = installed.require_stock(series)
     if args.edited:
-        files = workspace.working_files(series, workspace.default_folder(series, base))
+        folder = workspace.default_folder(series, installed.base())
+        installed.require_stock(
+            series.with_base(installed.base()) if is_port(folder) else series
+        )
+        files = workspace.working_files(series, folder)
     else:
         files = patched_package(series, installed, series.select(args.only))
     with patched_view(installed, files) as view:
@@ -102,8 +108,8 @@ def _chosen_base(series: Series, args: Namespace) -> str:
     if args.base:
         return series.require_base(args.base)
     if args.wheel:
-        with open_wheel(args.wheel) as wheel:
-            return series.require_base(wheel.base())
+        with open_origin(args.wheel) as upstream:
+            return series.require_base(upstream.base())
     installed = find_installed()
     return (
         installed.base()
@@ -112,17 +118,22 @@ def _chosen_base(series: Series, args: Namespace) -> str:
     )
 
 
-def _stock_files(base: str, wheel: Path | None) -> AbstractContextManager[Upstream]:
-    if wheel:
-        return open_wheel(wheel)
-    installed = find_installed()
-    if installed and installed.base() == base and installed.stamp() is None:
-        return nullcontext(installed)
-    return download_wheel(base)
+def _port(series: Series, args: Namespace) -> int:
+    folder = (args.workspace or workspace.default_folder(series, args.onto)).absolute()
+    if not is_port(folder):
+        if args.skip:
+            raise FlexforkError(f"there is no port in {folder}. Leave out --skip.")
+        start_port(series, args.onto, args.base, args.wheel, folder)
+    print(port_report(continue_port(series, args.onto, folder, args.skip), folder))
+    return 0
 
 
 def edit_command(series: Series, args: Namespace) -> int:
     _require_checkout(series)
+    if args.onto is not None:
+        return _port(series, args)
+    if args.skip:
+        raise FlexforkError("--skip goes with --onto.")
     base = _chosen_base(series, args)
     folder = (args.workspace or workspace.default_folder(series, base)).absolute()
     if workspace.is_workspace(folder):
@@ -132,7 +143,7 @@ def edit_command(series: Series, args: Namespace) -> int:
             )
         workspace.rebuild_workspace(series, folder)
     else:
-        with _stock_files(base, args.wheel) as upstream:
+        with stock_files(base, args.wheel) as upstream:
             upstream.require_stock(series, base)
             workspace.create_workspace(series, upstream, folder)
     print(f"The workspace is {folder}")
@@ -154,6 +165,19 @@ def refresh_command(series: Series, args: Namespace) -> int:
             "\n".join(f"Wrote {path}" for path in written)
             or f"Nothing changed in {folder}"
         )
+    return catalogue_command(series, args) if catalogue_is_stale(series) else 0
+
+
+def catalogue_command(series: Series, _args: Namespace) -> int:
+    _require_checkout(series)
+    write_catalogue(series)
+    print(f"Wrote {CATALOGUE}")
+    return 0
+
+
+def doctor_command(series: Series, _args: Namespace) -> int:
+    for line in diagnose(series):
+        print(line, flush=True)
     return 0
 
 
@@ -161,13 +185,15 @@ def check_command(series: Series, args: Namespace) -> int:
     base = _chosen_base(series, args)
     faults = ownership_faults(series)
     if not faults:
-        with _stock_files(base, args.wheel) as upstream:
+        with stock_files(base, args.wheel) as upstream:
             upstream.require_stock(series, base)
             faults = round_trip_faults(series, upstream)
     print(
         "\n".join(faults)
         or f"Every file has its patch and survives edit and refresh on {base}"
     )
+    if catalogue_is_stale(series):
+        print(f"{CATALOGUE} is out of date: run `flexfork catalogue`", file=sys.stderr)
     return 1 if faults else 0
 
 
@@ -198,7 +224,7 @@ def export_command(series: Series, args: Namespace) -> int:
     base = export_base(series, patch, wanted)
     author = args.author or configured_author()
     require_exportable(args.output, author)
-    with _stock_files(base, args.wheel) as upstream:
+    with few_stock_files(series, base, args.wheel) as upstream:
         upstream.require_stock(series, base)
         mails = export(series, upstream, patch, args.output, author)
         warnings = [

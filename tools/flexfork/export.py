@@ -54,8 +54,7 @@ def _mails(
         create_repository(folder, f"torch {base}")
         for number, patch in enumerate(stack, start=1):
             apply_diff(series, patch, base, folder)
-            own_files = patch.own_files(base).items()
-            write_tree(folder, {name: series.read(path) for name, path in own_files})
+            write_tree(folder, series.read_all(patch.own_files(base)))
             git(folder, "add", "--all")
             message = commit_message(patch).encode()
             git(folder, "commit", f"--author={author}", "--file=-", stdin=message)

@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from flexfork.files import scratch_folder
@@ -33,11 +33,10 @@ class _Run:
 def _run(
     series: Series,
     installed: TorchFolder,
-    applied: Sequence[str],
+    files: Mapping[str, bytes],
     tests: Sequence[str],
     *options: str,
 ) -> _Run:
-    files = patched_package(series, installed, series.select(applied))
     with scratch_folder() as scratch, patched_view(installed, files) as view:
         report = scratch / "outcomes.json"
         done = subprocess.run(
@@ -56,27 +55,40 @@ def _run(
     return _Run(done.returncode, outcomes, done.stdout)
 
 
+def passes_in_full(
+    series: Series, installed: TorchFolder, files: Mapping[str, bytes], patch: Patch
+) -> bool:
+    """Whether the patch's tests all run, and pass, on torch with those files."""
+    run = _run(series, installed, files, patch.test_files(), "--exitfirst", "--tb=no")
+    return not run.status and set(run.outcomes.values()) == {"passed"}
+
+
 def prove(
     series: Series, installed: TorchFolder, patch: Patch, quick: bool = False
 ) -> Verdict:
     """With `quick`, only the test that failed without the patch runs with it."""
     tests = patch.test_files()
+
+    def run_with(applied: Sequence[str], tests: Sequence[str], *options: str) -> _Run:
+        files = patched_package(series, installed, series.select(applied))
+        return _run(series, installed, files, tests, *options)
+
     if installed.base() in patch.fixed_upstream or patch.is_test_code:
         state = series.state(patch, installed.base())
         if quick:
             return Verdict(True, f"{state}; not run")
-        run = _run(series, installed, [patch.name], tests)
+        run = run_with([patch.name], tests)
         if run.status or not run.tests("passed"):
             return Verdict(False, f"{state}, but its tests do not pass", run.log)
         return Verdict(True, f"{state}; {len(run.tests('passed'))} passed")
 
     options = ("--flexfork-stop", "--continue-on-collection-errors", "--tb=line")
-    without = _run(series, installed, patch.needs, tests, *options)
+    without = run_with(patch.needs, tests, *options)
     if not without.tests("failed"):
         reason = "no test fails without it (an import error or a skip is no proof)"
         return Verdict(False, reason, without.log)
     witness = without.tests("failed")[0]
-    run = _run(series, installed, [patch.name], [witness] if quick else tests)
+    run = run_with([patch.name], [witness] if quick else tests)
     if run.status:
         return Verdict(False, "its tests fail with it and its needs applied", run.log)
     if witness not in run.tests("passed"):

@@ -167,6 +167,10 @@ def project_files(series: Series, folder: Path) -> dict[str, bytes]:
 def refresh(series: Series, folder: Path) -> list[str]:
     """Writes back what changed in the workspace, and returns those paths."""
     state = State.load(folder)
+    if state.base not in series.bases:
+        raise FlexforkError(
+            f"{folder} is for torch {state.base}. Add that to bases in {SERIES_FILE} first."
+        )
     files = project_files(series, folder)
     changed = {}
     for path, content in files.items():

@@ -1,7 +1,7 @@
 """The series: which bases there are, and what each patch consists of."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flexfork.errors import FlexforkError
@@ -96,6 +96,9 @@ class Series:
         bases = set(self.bases) - set(patch.fixed_upstream)
         return sorted(bases, key=release_number, reverse=True)
 
+    def with_base(self, release: str) -> "Series":
+        return replace(self, bases=(*self.bases, release))
+
     def require_base(self, version: str) -> str:
         if version not in self.bases:
             raise FlexforkError(
@@ -110,6 +113,9 @@ class Series:
                 "Restore it, or make it with `flexfork edit` and `flexfork refresh`."
             )
         return read_lf(self.root / path)
+
+    def read_all(self, sources: Mapping[str, str]) -> dict[str, bytes]:
+        return {name: self.read(source) for name, source in sources.items()}
 
     def changes(
         self, patch: Patch, base: str

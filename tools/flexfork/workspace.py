@@ -1,6 +1,8 @@
 """A git repository of a base's Python files, with one commit for each patch."""
 
 import json
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -65,26 +67,34 @@ def require_clean(folder: Path) -> None:
         )
 
 
-def create_workspace(series: Series, upstream: Upstream, folder: Path) -> None:
-    base = upstream.require_stock(series)
+def new_workspace(folder: Path) -> AbstractContextManager[Path]:
     if folder.exists() and any(folder.iterdir()):
         raise FlexforkError(
             f"{folder} exists and is not a workspace. Choose another folder."
         )
+    return staged(folder)
+
+
+def commit_base(upstream: Upstream, folder: Path) -> None:
+    for name in upstream.names():
+        if name.endswith(_EDITABLE) and not name.startswith("torch/include/"):
+            write_tree(folder, {name: upstream.read(name) or b""})
+    create_repository(folder, f"torch {upstream.base()}")
+    write_tree(folder, {".git/info/exclude": b"__pycache__/\n"})
+    git(folder, "config", "core.autocrlf", "false")
+    git(folder, "tag", BASE_TAG)
+
+
+def create_workspace(series: Series, upstream: Upstream, folder: Path) -> None:
+    base = upstream.require_stock(series)
     ported = [
         patch
         for patch in series.patches
         if (series.root / patch.diff_path(base)).is_file()
     ]
     pristine_inputs(series, upstream, ported)
-    with staged(folder) as stage:
-        for name in upstream.names():
-            if name.endswith(_EDITABLE) and not name.startswith("torch/include/"):
-                write_tree(stage, {name: upstream.read(name) or b""})
-        create_repository(stage, f"torch {base}")
-        write_tree(stage, {".git/info/exclude": b"__pycache__/\n"})
-        git(stage, "config", "core.autocrlf", "false")
-        git(stage, "tag", BASE_TAG)
+    with new_workspace(folder) as stage:
+        commit_base(upstream, stage)
         _commit_series(series, base, stage)
 
 
@@ -132,23 +142,34 @@ def _commit_patch(
     return files
 
 
-def working_files(series: Series, folder: Path) -> dict[str, bytes]:
-    """What differs from the base below `torch/`, committed or not, for a view.
+def _stamped(files: Mapping[str, bytes], patches: Sequence[str]) -> dict[str, bytes]:
+    return {**files, STAMP_PATH: Stamp.of(patches, files).source()}
 
-    An overlay module comes from the project unless the workspace has changed it.
-    """
-    state = State.load(folder)
+
+def _changes(folder: Path) -> dict[str, bytes]:
     listed = git(
         folder, "diff", "--name-only", "--no-renames", "--diff-filter=d", "-z", BASE_TAG
     )
     listed += git(folder, "ls-files", "--others", "--exclude-standard", "-z")
     names = [name for name in listed.decode().split("\0") if name.startswith("torch/")]
-    files = {name: (folder / name).read_bytes() for name in names}
+    return {name: (folder / name).read_bytes() for name in names}
+
+
+def changed_files(folder: Path, patches: Sequence[str]) -> dict[str, bytes]:
+    """What differs from the base below `torch/`, committed or not, for a view."""
+    return _stamped(_changes(folder), patches)
+
+
+def working_files(series: Series, folder: Path) -> dict[str, bytes]:
+    """`changed_files`, with the project's modules where the workspace has not changed them."""
+    state = State.load(folder)
+    files = _changes(folder)
     for patch in series.patches:
         for name, source in patch.modules(state.base).items():
-            if name not in files or blob_id(files[name]) == state.files.get(source):
+            if name in files:
+                is_the_project_s = blob_id(files[name]) == state.files.get(source)
+            else:  # A port lacks the modules of needless patches, and of those yet to come.
+                is_the_project_s = state.base in series.bases
+            if is_the_project_s:
                 files[name] = series.read(source)
-    files[STAMP_PATH] = Stamp.of(
-        [patch.name for patch in series.patches], files
-    ).source()
-    return files
+    return _stamped(files, [patch.name for patch in series.patches])
