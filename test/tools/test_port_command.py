@@ -48,13 +48,13 @@ def test_port_merges_what_apply_would_refuse_and_can_become_a_base(box, release)
 def test_port_stops_at_each_conflict_until_it_is_resolved(box, release):
     files = release(("return 0", "return 0  # zero"), ("return 6", "return 6 + 0"))
     assert "patch first" in box.fails(*ONTO, "--from", box.wheel(files))
-    conflicted = (box.project / CORE).read_text()
+    assert "<<<<<<<" in (box.project / CORE).read_text()
     git(box.project / PORT, "add", "--all")
     assert "patch first" in box.fails(*ONTO)
 
     resolved = files["torch/core.py"].replace(b"return 0  # zero", b"return 10")
-    assert "<<<<<<<" in conflicted
     (box.project / CORE).write_bytes(resolved)
+    box.replace("torch_overlay/extra.py", "1", "2")
     message = box.fails(*ONTO)
     assert "patch third" in message and "torch/core.py" in message
     git(box.project / PORT, "reset", "--hard")
@@ -68,6 +68,8 @@ def test_port_stops_at_each_conflict_until_it_is_resolved(box, release):
     write_tree(box.site, files)
     assert box.values("--edited") == ["20", "6"]
     assert "Leave out --skip" in box.fails(*ONTO, "--skip")
+    box.replace("patches/series.toml", '["1.0.0"]', '["1.0.0", "1.1.0"]')
+    assert "extra.py" not in box.run("refresh", "--base", "1.1.0")
 
 
 @pytest.mark.parametrize("value,is_needless", [("6 * 10", True), ("6 * 1", False)])

@@ -150,6 +150,7 @@ def _merge(series: Series, patch: Patch, port: Port, folder: Path) -> str | None
     conflict_sizes = {}
     for base in bases:
         port.merged_from[patch.name] = base
+        port.save(folder)
         is_clean = _merges_cleanly(_source_commit(series, patch, base, folder), folder)
         if is_clean and not _staged_files(folder):
             is_empty = not (patch.edits_upstream or patch.overlay)
@@ -168,17 +169,16 @@ def _merge(series: Series, patch: Patch, port: Port, folder: Path) -> str | None
 
 
 def _require_resolved(patch: Patch, port: Port, folder: Path) -> None:
+    changed = git_text(folder, "diff", "--name-only", port.below_current).splitlines()
     marked = [
         name
-        for name in git_text(
-            folder, "diff", "--name-only", port.below_current
-        ).splitlines()
+        for name in changed
         if (folder / name).is_file()
         and _CONFLICT_MARKER.search((folder / name).read_bytes())
     ]
     if names := sorted({*_unmerged(folder), *marked}):
         raise FlexforkError(
-            f"patch {patch.name}, as it is for {port.merged_from.get(patch.name, port.source)}, "
+            f"patch {patch.name}, as it is for {port.merged_from[patch.name]}, "
             f"conflicts with torch {port.release} in {', '.join(names)}. "
             f"Resolve that in {folder}, `git add` it, and run this command again. If upstream "
             "has made the patch needless, run it again with --skip."
@@ -191,9 +191,12 @@ def _commit(series: Series, patch: Patch, port: Port, folder: Path) -> None:
     git(folder, "add", "--all")
     git(folder, "commit", "--quiet", "--allow-empty", f"--message={patch.name}")
     state = State.load(folder)
-    is_needless = patch.name in port.needless
-    sources = tests if is_needless else patch.own_files(port.release).values()
-    state.files |= {source: blob_id(series.read(source)) for source in sources}
+    state.files |= {test: blob_id(content) for test, content in tests.items()}
+    if patch.name not in port.needless:
+        # As they were merged: if the project has moved on, `refresh` must not undo that.
+        commit = _source_commit(series, patch, port.merged_from[patch.name], folder)
+        for name, source in patch.modules(port.release).items():
+            state.files[source] = git_text(folder, "rev-parse", f"{commit}:{name}")
     state.save(folder)
     port.done.append(patch.name)
     port.current = ""
@@ -242,14 +245,14 @@ def continue_port(series: Series, release: str, folder: Path, skip: bool) -> Por
 
 def port_report(port: Port, folder: Path) -> str:
     def listed(name: str) -> str:
-        base = port.merged_from.get(name, port.source)
+        base = port.merged_from[name]
         return f"    {name}" + ("" if base == port.source else f", from {base}")
 
     clean = [n for n in port.done if n not in port.by_hand and n not in port.needless]
     lines = [
         f"The series is ported from {port.source} to {port.release} in {folder}",
         f"Merged cleanly: {len(clean)}",
-        *(listed(n) for n in clean if port.merged_from.get(n) != port.source),
+        *(listed(n) for n in clean if port.merged_from[n] != port.source),
         f"Resolved by hand: {len(port.by_hand)}",
         *map(listed, port.by_hand),
         f"Needless: {len(port.needless)}",
