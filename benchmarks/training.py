@@ -21,6 +21,7 @@ from flexfork.view import environment, patched_view
 
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+COMPILE_THREADS = 6  # Of each run. They are rarely all busy at once.
 TURN = 10  # Steps.
 # In bfloat16, rounding sends some tokens to other experts, so single losses drift apart.
 WINDOW, TOLERANCE = 20, 0.02
@@ -33,7 +34,7 @@ class Run:
         script = Path(__file__).with_name("training_worker.py")
         process = subprocess.Popen(
             [sys.executable, script, *options],
-            env=env | {"TORCHINDUCTOR_COMPILE_THREADS": "1"},
+            env=env | {"TORCHINDUCTOR_COMPILE_THREADS": str(COMPILE_THREADS)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -82,7 +82,11 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU, and torch finds none.")
     join_ranks("cuda")
-    worker = Worker(args.length, args.compile_mask)
+    worker, milliseconds = timed(partial(Worker, args.length, args.compile_mask))
+    print(
+        f"torch {torch.__version__} compiled for {args.length} tokens in {milliseconds / 1e3:.0f} s",
+        file=sys.stderr,
+    )
     for line in sys.stdin:
         request, *arguments = line.split()
         print(json.dumps(getattr(worker, request)(*arguments)), flush=True)

@@ -155,5 +155,7 @@ if __name__ == "__main__":
     join_ranks(arguments.device)
     try:
         train(arguments)
+    except ImportError as error:
+        sys.exit(f"{error}. Traced execution and --cp need patched torch.")
     finally:
         dist.destroy_process_group()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
 from torch.nn.attention.flex_attention import BlockMask
 
@@ -96,7 +96,7 @@ class Trainer:
         layout = self.layout
         parallelize.optimize_graph(gm, self.model, layout.fsdp > 1, layout.backend)
 
-    def _make_schedule(self) -> ScheduleGPipe:
+    def _make_schedule(self) -> Schedule1F1B:
         module, mesh = self.model, self.mesh["pp"]
         if self.layout.execution == "traced":
             from torch.fx.experimental.traced_module import TracedModule
@@ -109,7 +109,7 @@ class Trainer:
             self.device,
             group=mesh.get_group(),
         )
-        return ScheduleGPipe(
+        return Schedule1F1B(
             stage, self.layout.microbatches, self._loss, scale_grads=False
         )
 
