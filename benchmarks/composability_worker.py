@@ -131,14 +131,20 @@ def check_cells(device: str, cells: list[str], args: Any, folder: Path) -> None:
         try:
             result = check_cell(device, cell, args.backend, steps)
         except Exception as error:
-            cause = "".join(str(error).strip().splitlines()[:1])
-            record(folder, cell, "error", f"{type(error).__name__}: {cause}")
+            record(folder, cell, "error", first_cause(error))
             raise
         record(folder, cell, *result)
         dist.barrier()
         if dist.get_rank() == 0:
             print(f"{cell}: {result[0]}", file=sys.stderr, flush=True)
     faulthandler.cancel_dump_traceback_later()
+
+
+def first_cause(error: BaseException) -> str:
+    """The compiler wraps an error in others that say little."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
 
 
 def record(folder: Path, *result: str) -> None:
