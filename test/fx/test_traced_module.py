@@ -6,8 +6,16 @@ import weakref
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.simple_fsdp import data_parallel, reshard_after_forward
+from torch.fx.passes.regional_inductor import regional_inductor
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
-from torch.testing._internal.common_traced_graphs import calls
+from torch.testing._internal.common_fake_world import fake_world
+from torch.testing._internal.common_traced_graphs import (
+    calls,
+    region,
+    regions_without_codegen,
+)
 from torch.testing._internal.common_utils import run_tests, TestCase
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -87,6 +95,37 @@ class TestTracedModule(TestCase):
         x = torch.randn(3, device=device, requires_grad=True)
         y = traced(Function(torch.sin), swap)(x)
         self.assertEqual((y, *torch.autograd.grad(y.sum(), x)), (x.cos(), x.sin()))
+
+    def test_a_resharded_weight_is_not_saved_around_a_compiled_region(self, device):
+        def passes(gm):
+            regional_inductor(reshard_after_forward(gm))
+
+        class Annotated(nn.Linear):
+            def forward(self, x):
+                y = super().forward(x)
+                with region():
+                    return y.sin()
+
+        shapes = []
+
+        def pack(tensor):
+            shapes.append(tensor.shape)
+            return tensor
+
+        with fake_world(2), regions_without_codegen() as regions:
+            mesh = init_device_mesh(torch.device(device).type, (2,))
+            layer = data_parallel(Annotated(4, 6, bias=False, device=device), mesh)
+            module = traced(layer, passes)
+            x = torch.randn(5, 4, device=device, requires_grad=True)
+            module(x)
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+                y = module(x)
+            y.sum().backward()
+            self.assertEqual(layer.weight.grad.placements, layer.weight.placements)
+        self.assertEqual(len(regions), 1)
+        self.assertEqual(
+            sorted(shapes), [(3, 4), (5, 4), (5, 6)]
+        )  # The shard, x and y.
 
     def test_inputs_that_alias_are_counted_once(self, device):
         eager = Function(lambda a, b, c: a * b * c)
