@@ -21,7 +21,7 @@ from flexfork.view import environment, patched_view
 
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-COMPILE_THREADS = 6  # Of each run. They are rarely all busy at once.
+COMPILE_THREADS = 4  # Of each run.
 TURN = 10  # Steps.
 # In bfloat16, rounding sends some tokens to other experts, so single losses drift apart.
 WINDOW, TOLERANCE = 20, 0.02
@@ -81,16 +81,17 @@ def compare_losses(stock: list[float], patched: list[float]) -> bool:
     largest = max(abs(new / old - 1) for old, new in zip(stock, patched, strict=True))
     print(
         f"\nThe means {'agree' if agree else 'DO NOT agree'} within {TOLERANCE:.0%}. "
-        f"Single steps differ by up to {largest:.2%}."
+        f"Single steps differ by up to {largest:.2%}.",
+        flush=True,
     )
     return agree
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lengths", nargs="+", type=int, default=[8192, 32768])
+    parser.add_argument("--lengths", nargs="+", type=int, default=[32768, 8192])
     parser.add_argument(
-        "--curve-steps", type=int, default=200, help="steps at the first length"
+        "--curve-steps", type=int, default=200, help="steps at the last length"
     )
     parser.add_argument("--steps", type=int, default=21, help="steps at the others")
     args = parser.parse_args()
@@ -115,10 +116,12 @@ def main() -> None:
             "| Tokens | Steps | Stock, ms | Its mask | Patched, ms | Its mask | Stock ÷ patched |"
         )
         print("| --- " * 7 + "|")
-        for i, (length, pair) in enumerate(zip(args.lengths, pairs)):
-            print_times(length, *pair, args.steps if i else args.curve_steps)
-    print(f"\nAt {args.lengths[0]:,} tokens:\n")
-    sys.exit(not compare_losses(*(run.losses for run in pairs[0])))
+        for length, pair in zip(args.lengths, pairs):
+            steps = args.curve_steps if pair is pairs[-1] else args.steps
+            print_times(length, *pair, steps)
+        print(f"\nAt {args.lengths[-1]:,} tokens:\n")
+        agree = compare_losses(*(run.losses for run in pairs[-1]))
+    sys.exit(not agree)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from trainer import Layout, Trainer
 
 import torch
 import torch.distributed as dist
+from torch._inductor import config as inductor_config
 from torch.nn.attention.flex_attention import create_block_mask
 
 
@@ -39,7 +40,8 @@ class Worker:
         self.corpus, self.step = Corpus(read_documents(), length), 0
         self.builders: dict[str, Callable[..., Any]] = {"eager": document_mask}
         if compile_mask:
-            compiled = torch.compile(create_block_mask)
+            tuned = {"triton.autotune_pointwise": True}
+            compiled = torch.compile(create_block_mask, options=tuned)
             self.builders["compiled"] = partial(document_mask, create=compiled)
             self.trainer.make_mask = self.builders["compiled"]
         for step in (-2, -1):  # These compile, and leave the weights as they are.
@@ -82,6 +84,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU, and torch finds none.")
     join_ranks("cuda")
+    # While other runs use the GPU, tuning a layer's elementwise kernels is slow and random.
+    inductor_config.triton.autotune_pointwise = False
     worker, milliseconds = timed(partial(Worker, args.length, args.compile_mask))
     print(
         f"torch {torch.__version__} compiled for {args.length} tokens in {milliseconds / 1e3:.0f} s",

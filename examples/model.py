@@ -30,9 +30,9 @@ CONFIGS = {
 }
 
 
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     a, b = x.chunk(2, -1)
-    cos, sin = angles.cos(), angles.sin()
+    cos, sin = rotation.chunk(2, -1)
     return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(x.dtype)
 
 
@@ -49,15 +49,17 @@ class LatentAttention(nn.Module):
         self.expand = nn.Linear(c.latent_dim, c.heads * expanded, bias=False)
         self.out = nn.Linear(c.heads * c.value_dim, c.width, bias=False)
 
-    def forward(self, x: Tensor, angles: Tensor, mask: BlockMask) -> Tensor:
+    def forward(self, x: Tensor, rotation: Tensor, mask: BlockMask) -> Tensor:
         c = self.config
         q = self.query(x).unflatten(-1, (c.heads, -1))
         q, q_rotary = q.split([c.content_dim, c.rotary_dim], -1)
         latent, k_rotary = self.compress(x).split([c.latent_dim, c.rotary_dim], -1)
         kv = self.expand(self.norm(latent.to(x.dtype))).unflatten(-1, (c.heads, -1))
         k, v = kv.split([c.content_dim, c.value_dim], -1)
-        q = torch.cat([q, rotate(q_rotary, angles)], -1)
-        k = torch.cat([k, rotate(k_rotary[:, :, None], angles).expand_as(q_rotary)], -1)
+        q = torch.cat([q, rotate(q_rotary, rotation)], -1)
+        k = torch.cat(
+            [k, rotate(k_rotary[:, :, None], rotation).expand_as(q_rotary)], -1
+        )
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         # A traced step compiles what is marked so, and runs the rest as it is.
         with torch.fx.traceback.annotate({"compile_with_inductor": {}}):
@@ -110,8 +112,8 @@ class Layer(nn.Module):
         self.router = nn.Linear(c.width, c.experts, bias=False)
         self.experts = Experts(c.experts, c.width, c.expert_width)
 
-    def forward(self, x: Tensor, angles: Tensor, mask: BlockMask) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), angles, mask)
+    def forward(self, x: Tensor, rotation: Tensor, mask: BlockMask) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), rotation, mask)
         normed = self.experts_norm(x)
         weights, choices = self.router(normed).sigmoid().topk(self.chosen_experts)
         copies = normed.to(weights.dtype)[:, :, None].expand(*choices.shape, -1)
@@ -132,12 +134,11 @@ class Model(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor, mask: BlockMask) -> Tensor:
         c = self.config
-        speeds = 1e-4 ** (
-            torch.arange(0, c.rotary_dim, 2, device=x.device) / c.rotary_dim
-        )
-        angles = positions[:, :, None, None] * speeds
+        exponents = torch.arange(0, c.rotary_dim, 2, device=x.device) / c.rotary_dim
+        angles = positions[:, :, None, None] * 1e-4**exponents
+        rotation = torch.cat([angles.cos(), angles.sin()], -1)
         with torch.autocast(x.device.type, torch.bfloat16, c.dtype == torch.bfloat16):
             x = self.embedding(x)
             for layer in self.layers.values():
-                x = layer(x, angles, mask)
+                x = layer(x, rotation, mask)
             return self.head(self.norm(x))
