@@ -110,7 +110,14 @@ def main() -> None:
             )
             for length in args.lengths
         ]
+        # Stock's mask takes longer to compile than its model, so others do that meanwhile.
+        helpers = [
+            Run(stack, environment(EXAMPLES), str(length), "--only-mask")
+            for length in args.lengths
+        ]
         (gpu,) = {run.ask("device") for pair in pairs for run in pair}
+        for helper in helpers:
+            helper.process.wait()
         print(f"{gpu}, torch {installed.version()}\n")
         print(
             "| Tokens | Steps | Stock, ms | Its mask | Patched, ms | Its mask | Stock ÷ patched |"

@@ -31,6 +31,12 @@ def timed(function: Callable[[], Any]) -> tuple[Any, float]:
     return result, (time.perf_counter() - start) * 1e3
 
 
+def compiled_builder() -> Callable[..., Any]:
+    tuned = {"triton.autotune_pointwise": True}
+    compiled = torch.compile(create_block_mask, options=tuned)
+    return partial(document_mask, create=compiled)
+
+
 class Worker:
     def __init__(self, length: int, compile_mask: bool) -> None:
         torch.manual_seed(0)
@@ -40,10 +46,7 @@ class Worker:
         self.corpus, self.step = Corpus(read_documents(), length), 0
         self.builders: dict[str, Callable[..., Any]] = {"eager": document_mask}
         if compile_mask:
-            tuned = {"triton.autotune_pointwise": True}
-            compiled = torch.compile(create_block_mask, options=tuned)
-            self.builders["compiled"] = partial(document_mask, create=compiled)
-            self.trainer.make_mask = self.builders["compiled"]
+            self.builders["compiled"] = compiled_builder()
         for step in (-2, -1):  # These compile, and leave the weights as they are.
             self.trainer.step(*self.corpus.batch(step, 1), learning_rate=0.0)
         torch.cuda.empty_cache()
@@ -80,12 +83,18 @@ def main() -> None:
         action="store_true",
         help="try a compiled create_block_mask too",
     )
+    parser.add_argument(
+        "--only-mask", action="store_true", help="compile that into the cache, and end"
+    )
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU, and torch finds none.")
-    join_ranks("cuda")
     # While other runs use the GPU, tuning a layer's elementwise kernels is slow and random.
     inductor_config.triton.autotune_pointwise = False
+    if args.only_mask:
+        compiled_builder()(torch.ones(1, args.length, dtype=torch.long).cuda())
+        return
+    join_ranks("cuda")
     worker, milliseconds = timed(partial(Worker, args.length, args.compile_mask))
     print(
         f"torch {torch.__version__} compiled for {args.length} tokens in {milliseconds / 1e3:.0f} s",
