@@ -1,6 +1,9 @@
 # Owner(s): ["module: flex attention"]
 
 import torch
+from torch._dynamo.utils import counters
+from torch._inductor import async_compile, config
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.test_case import run_tests, TestCase
 from torch.nn.attention.flex_attention import (
     AuxRequest,
@@ -67,18 +70,21 @@ class TestWithoutGpu(TestCase):
 
     @parametrize("head_dim", [128, 192])
     def test_fits_an_h100(self, head_dim):
-        kernels = self.generate(head_dim)
-        self.assertEqual(len(kernels), 2)
-        binary = compile_for_h100(kernels[1])
+        _, prepare, backward = self.generate(head_dim)
+        self.assertIn("ld.global.v4", compile_for_h100(prepare).ptx)
+        binary = compile_for_h100(backward)
         self.assertIn("cp.reduce.async.bulk.tensor", binary.ptx)
         self.assertLessEqual(binary.shared_bytes, H100_SHARED_MEMORY)
-        self.assertLessEqual(binary.spilled_bytes, 512)
+        self.assertLessEqual(binary.spilled_bytes, 128)
         self.assertFalse(binary.is_serialized)
 
     def test_captured_gradients_compile(self):
         scale = torch.ones((), requires_grad=True)
         bias = torch.ones(200, requires_grad=True)
-        _, kernel = self.generate(64, lambda s, b, h, i, j: s * scale + bias[j], 200)
+        slopes = torch.ones(4, requires_grad=True)
+        *_, kernel = self.generate(
+            128, lambda s, b, h, i, j: s * scale + bias[j] + slopes[h] * (j - i), 200
+        )
         binary = compile_for_h100(kernel)
         self.assertRegex(binary.ptx, r"(atom|red)\.global\S*add")
         self.assertLessEqual(binary.shared_bytes, H100_SHARED_MEMORY)
@@ -143,6 +149,51 @@ class TestOnDevice(TestCase):
             leaves=(*qkv, scale, bias),
         )
 
+    def test_new_lengths_need_no_recompile(self, device):
+        compiled = torch.compile(attend, dynamic=True)
+        for step, lengths in enumerate([(600, 300), (1024, 1024), (257, 1500)]):
+            qkv = inputs(
+                device, 128, lengths[0], heads=6, kv_heads=3, kv_length=lengths[1]
+            )
+            mask = create_block_mask(causal, None, None, *lengths, device)
+            with torch._dynamo.config.patch(error_on_recompile=step > 0):
+                actual = compiled(*qkv, None, mask)
+            assert_near_with_grads(actual, dense_attention_with_lse(*qkv, causal), qkv)
+
+    def test_compile_workers_and_caches(self, device):
+        qkv = inputs(device, 64, 300)
+        with config.patch(compile_threads=2):
+            self.addCleanup(async_compile.shutdown_compile_workers)
+            async_compile.AsyncCompile.wait_pool_ready()
+            self.check(qkv, causal)
+        torch._dynamo.reset()
+        PyCodeCache.cache_clear()
+        async_compile.CompiledTritonKernels.cache_clear()
+        counters.clear()
+        self.check(qkv, causal)
+        self.assertEqual(counters["inductor"]["fxgraph_cache_hit"], 2)
+
+    def test_no_synchronization(self, device):
+        qkv = inputs(device, 64, 300)
+        compiled = torch.compile(attend)
+        compiled(*qkv)[0].sum().backward()
+        self.addCleanup(torch.cuda.set_sync_debug_mode, "default")
+        torch.cuda.set_sync_debug_mode("error")
+        _, kernels = run_and_count_kernels(lambda: compiled(*qkv)[0].sum().backward())
+        self.assertEqual(kernels, 2)
+
+    def test_backward_memory(self, device):
+        qkv = inputs(device, 128, 8192, heads=8, kv_heads=2)
+        compiled = torch.compile(attend)
+        cotangent = torch.randn_like(qkv[0])
+        for _ in range(2):  # The first compiles.
+            out, _ = compiled(*qkv)
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            torch.autograd.grad(out, qkv, cotangent)
+        extra = torch.cuda.max_memory_allocated() - before - sum(x.nbytes for x in qkv)
+        self.assertLess(extra, 1.1 * 4 * qkv[0].numel())
+
     def test_odd_layouts_and_lists_of_unequal_width(self, device):
         q, k, v = inputs(device, 64, 512)
         unaligned = torch.nn.functional.pad(q, (1, 2))[..., 1:65]
@@ -202,7 +253,7 @@ class TestOnDevice(TestCase):
             if step % 37 == 0:
                 for pair in zip(actual, expected[step % 4]):
                     assert_near(*pair)
-        self.assertEqual(torch._dynamo.utils.counters["inductor"]["cudagraph_skips"], 0)
+        self.assertEqual(counters["inductor"]["cudagraph_skips"], 0)
 
 
 instantiate_device_type_tests(TestOnDevice, globals(), only_for=("cuda",))

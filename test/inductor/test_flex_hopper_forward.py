@@ -33,11 +33,6 @@ def causal(b, h, i, j):
     return i >= j
 
 
-def odd_score(score, b, h, i, j):
-    bent = score.relu().clamp(max=2.0) + score.sigmoid() + score.abs().log1p()
-    return bent - (i - j).abs().sqrt() * torch.exp2(-(h + 1.0))
-
-
 def inputs(device, head_dim=64, length=256, dtype=torch.half, **kwargs):
     kwargs.setdefault("value_dim", min(head_dim, 128))
     return make_qkv(
@@ -59,7 +54,7 @@ class TestWithoutGpu(TestCase):
         with self.assertRaisesRegex(NotImplementedError, "needs CUDA tensors"):
             flex_attention(*inputs("cpu"), kernel_options=HOPPER)
 
-    def test_is_opt_in(self):
+    def test_is_not_taken_on_other_devices(self):
         with gluon_kernels() as kernels:
             torch.compile(flex_attention)(*inputs("cpu"))
         self.assertEqual(kernels, [])
@@ -77,16 +72,12 @@ class TestWithoutGpu(TestCase):
         self.assertFalse(binary.is_serialized)
 
     def test_refusals_give_the_reason(self):
-        dynamic = inputs("cpu")
-        torch._dynamo.mark_dynamic(dynamic[0], 2)
         small_blocks = create_block_mask(causal, None, None, 256, 256, "cpu", 64)
         for reason, qkv, kwargs in [
             ("all bfloat16 or all float16", inputs("cpu", dtype=torch.float), {}),
             (r"head dimensions .* not \(96, 96\)", inputs("cpu", 96), {}),
             ("multiple of 128", inputs("cpu"), {"block_mask": small_blocks}),
             ("fwd_BLOCK_M", inputs("cpu"), {"kernel_options": {"fwd_BLOCK_M": 64}}),
-            ("'sigmoid', 'sqrt'", inputs("cpu"), {"score_mod": odd_score}),
-            ("dynamic=False", dynamic, {}),
         ]:
             torch._dynamo.reset()
             with self.assertRaisesRegex(RuntimeError, f"cannot serve.*{reason}"):
@@ -133,6 +124,26 @@ class TestOnDevice(TestCase):
         attend = torch.compile(flex_attention)
         out = self.run_hopper(lambda: attend(*qkv, scale=-0.1, kernel_options=HOPPER))
         assert_near(out, dense_attention(*qkv, scale=-0.1))
+
+    def test_tanh_is_accurate_near_zero_and_far_from_it(self, device):
+        # With a single key, the logsumexp is the modified score.
+        x = torch.logspace(-20, 3, 2048, device=device)
+        x = torch.cat([x, -x])
+
+        @torch.compile
+        def tanh(q, k, v):
+            return flex_attention(
+                q,
+                k,
+                v,
+                lambda score, b, h, i, j: x[i].tanh(),
+                return_aux=AuxRequest(lse=True),
+                kernel_options=HOPPER,
+            )[1].lse
+
+        actual = self.run_hopper(lambda: tanh(*inputs(device, 64, 4096, kv_length=1)))
+        expected = x.double().tanh().expand_as(actual)
+        self.assertEqual(actual.double(), expected, rtol=1e-5, atol=0)
 
 
 instantiate_device_type_tests(TestOnDevice, globals(), only_for=("cuda",))

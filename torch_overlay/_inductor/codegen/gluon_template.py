@@ -14,6 +14,9 @@ from torch._inductor.runtime import gluon_helpers
 """
 
 _STAND_INS = {
+    "libdevice.tanh(": "gluon_helpers.tanh(",
+    "tl.atomic_add(": "gluon_helpers.atomic_add(",
+    "tl.broadcast_to(": "gluon_helpers.broadcast_to(",
     "tl.full(": "gluon_helpers.full(",
     "tl.sum(": "gluon_helpers.sum_tile(",
     "triton_helpers.maximum(": "gluon_helpers.maximum(",
@@ -26,7 +29,9 @@ class GluonTemplateKernel(TritonTemplateKernel):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._register_extra_template_env_fns(self.tensor, self.global_constants)
+        self._register_extra_template_env_fns(
+            self.pointer, self.tensor, self.global_constants
+        )
 
     def gen_common_triton_imports(self) -> str:
         return super().gen_common_triton_imports() + _IMPORTS
@@ -40,21 +45,24 @@ class GluonTemplateKernel(TritonTemplateKernel):
             code = code.replace(call, stand_in)
         return code
 
+    def _node(self, name: str | None) -> Any:
+        return self.output_node if name is None else self.named_input_nodes[name]
+
+    def _show(self, *values: Any) -> str:
+        return ", ".join(texpr(self.rename_indexing(value)) for value in values)
+
+    def pointer(self, name: str | None) -> str:
+        """The first element of an input, or for ``None`` of the output."""
+        node = self._node(name)
+        argument = self.args.output if name is None else self.args.input
+        pointer, offset = argument(node.get_name()), node.get_layout().offset
+        return f"{pointer} + {self._show(offset)}" if offset else pointer
+
     def tensor(self, name: str | None) -> str:
-        """The pointer, sizes and strides of an input, or for ``None`` of the output."""
-
-        def show(*values: Any) -> str:
-            return ", ".join(texpr(self.rename_indexing(value)) for value in values)
-
-        if name is None:
-            node = self.output_node
-            pointer = self.args.output(node.get_name())
-        else:
-            node = self.named_input_nodes[name]
-            pointer = self.args.input(node.get_name())
-        if offset := node.get_layout().offset:
-            pointer += f" + {show(offset)}"
-        return f"{pointer}, [{show(*node.get_size())}], [{show(*node.get_stride())}]"
+        """The pointer, sizes and strides."""
+        node = self._node(name)
+        size, stride = self._show(*node.get_size()), self._show(*node.get_stride())
+        return f"{self.pointer(name)}, [{size}], [{stride}]"
 
     def global_constants(self) -> str:
         """Defines the template's options for all of its functions."""

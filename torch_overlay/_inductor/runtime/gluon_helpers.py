@@ -9,6 +9,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from .triton_helpers import libdevice
+
 
 @builtin
 def _tma_add(descriptor: Any, index: Any, source: Any, _semantic: Any = None) -> None:
@@ -33,6 +35,21 @@ def full(shape: Any, value: Any, dtype: Any, _semantic: Any = None) -> Any:
     return gl.full([] if is_scalar else shape, value, dtype, _semantic=_semantic)
 
 
+@builtin
+def broadcast_to(x: Any, shape: Any, _semantic: Any = None) -> Any:
+    """Leaves a scalar as it is, for the tile that it meets to broadcast."""
+    x = _semantic.to_tensor(x)
+    return tl.broadcast_to(x, shape, _semantic=_semantic) if x.type.is_block() else x
+
+
+@builtin
+def atomic_add(
+    pointer: Any, value: Any, mask: Any = None, *, sem: str, _semantic: Any = None
+) -> None:
+    pointer, value = gl.broadcast(pointer, value, _semantic=_semantic)
+    gl.atomic_add(pointer, value, mask, sem=sem, _semantic=_semantic)
+
+
 @gluon.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return gl.where((a > b) | (a != a), a, b)
@@ -46,3 +63,22 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @gluon.jit
 def sum_tile(x: tl.tensor) -> tl.tensor:
     return gl.sum(gl.sum(x, 1), 0)
+
+
+@gluon.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Without libdevice's branch for each element. In float32 it is good to about 5 digits."""
+    if x.dtype == gl.float32:
+        inverse = gl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;",
+            "=r,r",
+            [gl.exp2(x * 2.8853900817779268) + 1.0],
+            gl.float32,
+            is_pure=True,
+            pack=1,
+        )
+        square = x * x
+        series = x + x * square * (square * (2 / 15) - 1 / 3)
+        return gl.where(square < 1 / 64, series, 1.0 - 2.0 * inverse)
+    else:
+        return libdevice.tanh(x)

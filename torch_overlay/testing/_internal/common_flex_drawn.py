@@ -213,15 +213,25 @@ def _make_block_mask(case: Case, mask_mod: _Mod, device: str) -> BlockMask:
     )
 
 
+def _error(actual: Tensor, expected: Tensor) -> float:
+    difference = (actual.detach() - expected.detach()).where(expected.isfinite(), 0.0)
+    return difference.square().mean().sqrt().item()
+
+
 def check_case(
     case: Case,
     device: str,
     backend: str | None,
     with_lse: bool = True,
+    recompile: bool = True,
     **kernel_options: Any,
-) -> None:
-    """Compares out, logsumexp and every gradient. A ``backend`` of None is eager."""
-    torch.compiler.reset()
+) -> dict[str, float]:
+    """Compares out, logsumexp and every gradient, and returns their root mean square errors.
+
+    A ``backend`` of None is eager.
+    """
+    if recompile:
+        torch.compiler.reset()
     torch.manual_seed(case.seed)
     batch, heads, q_length, kv_length = case.sizes
     skipped = 5 if case.sliced_in_graph else 0
@@ -261,10 +271,12 @@ def check_case(
     actual = run(*qkv)
     q, k, v = (x[:, :, skipped:] for x in qkv)
     expected = dense_attention_with_lse(q, k, v, mask_mod, score_mod, case.scale)
+    errors = {}
     for name, *pair in zip(("out", "logsumexp"), actual, expected):
         assert_near(*pair, f"{name} of {case}", case.dtype)
+        errors[name] = _error(*pair)
     if not case.training:
-        return
+        return errors
 
     cotangents = [torch.randn_like(x) for x in actual]
     leaves = [*qkv, *learned]
@@ -277,3 +289,5 @@ def check_case(
         rows = actual[0].numel() / grad.numel() if name == "dWeight" else 0
         noise = max(1.0, math.sqrt(rows) / 4)
         assert_near(grad / noise, want / noise, f"{name} of {case}", case.dtype)
+        errors[name] = _error(grad, want)
+    return errors

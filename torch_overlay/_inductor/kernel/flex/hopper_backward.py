@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import sympy
 
 import torch
-from torch._inductor.ir import (
-    ComputedBuffer,
-    ExternKernel,
-    FixedLayout,
-    Pointwise,
-    TensorBox,
+from torch._inductor import config
+from torch._inductor.codegen.gluon_template import GluonTemplate
+from torch._inductor.ir import ExternKernel, FixedLayout, TensorBox
+from torch._inductor.kernel.flex.common import (
+    freeze_irnodes,
+    infer_dense_strides,
+    load_flex_template,
+    maybe_realize,
 )
-from torch._inductor.kernel.flex.common import infer_dense_strides
-from torch._inductor.lowering import _full, empty_strided, lowerings, to_dtype
+from torch._inductor.lowering import empty_strided, lowerings, to_dtype
 from torch._inductor.select_algorithm import SymbolicGridFn
-from torch._inductor.virtualized import ops, V
-from torch.utils._sympy.functions import CeilDiv, ModularIndexing
+from torch._inductor.virtualized import V
 
 from .hopper_common import (
     block_tables,
@@ -28,7 +28,6 @@ from .hopper_common import (
     HopperCall,
     load_template,
     MAX_REGISTERS,
-    TILE,
 )
 
 
@@ -39,115 +38,113 @@ log = logging.getLogger(__name__)
 class _Config(NamedTuple):
     step: int  # queries
     stages: int
-    split_keys: bool = False  # only for heads of 128 and steps of 64
+    early_dv: bool = False
+    heads_together: int = 8
 
 
-# By the head dimension of the query, and whether a score_mod needs registers too.
-_CONFIGS = {
-    (64, False): _Config(128, 2),
-    (64, True): _Config(64, 3),
-    (128, False): _Config(64, 2, split_keys=True),
-    (128, True): _Config(64, 2),
-    (192, False): _Config(32, 4),
-    (192, True): _Config(32, 4),
-}
+# By the head dimension of the query.
+_CONFIGS = {64: _Config(128, 2), 128: _Config(64, 3), 192: _Config(64, 2)}
 
 
 @SymbolicGridFn
-def _grid(
-    batch: Any, kv_heads: Any, length: Any, meta: dict[str, Any], *, cdiv: Any
+def _prepare_grid(
+    batch: Any, heads: Any, length: Any, meta: dict[str, Any], *, cdiv: Any
 ) -> tuple[Any, int, int]:
-    return batch * kv_heads * cdiv(length, TILE), 1, 1
+    return batch * heads * cdiv(length, meta["ROWS"]), 1, 1
 
 
-_template = load_template("hopper_backward", _grid)
+_prepare_template = GluonTemplate(
+    "flex_hopper_prepare", _prepare_grid, load_flex_template("hopper_prepare")
+)
+_template = load_template("hopper_backward")
 
 
 def may_use_hopper_backward() -> bool:
-    if torch.are_deterministic_algorithms_enabled():
+    if torch.are_deterministic_algorithms_enabled() or config.deterministic:
         log.info(
             "FlexAttention's backward takes the Triton kernel: deterministic algorithms "
             "are on, and the Hopper kernel sums dQ in no fixed order"
         )
         return False
-    log.info("FlexAttention's backward takes the Hopper kernel, as BACKEND asks")
     return True
 
 
-def _row_statistics(logsumexp: TensorBox, delta: TensorBox) -> TensorBox:
-    """Both in one tensor, padded so that the copy engine finds each row aligned."""
-    batch, heads, length = logsumexp.get_size()
-    load_lse, load_delta = logsumexp.make_loader(), delta.make_loader()
-
-    def statistic(index: Sequence[sympy.Expr]) -> Any:
-        b, h, which, m = index
-        row = [b, h, ModularIndexing(m, 1, length)]
-        lse = load_lse(row)
-        sees_nothing = ops.eq(lse, ops.constant(-math.inf, torch.float32))
-        lse = ops.where(sees_nothing, ops.constant(0, torch.float32), lse)
-        is_lse = ops.eq(
-            ops.index_expr(which, torch.int32), ops.constant(0, torch.int32)
-        )
-        return ops.where(is_lse, lse, load_delta(row))
-
-    statistics = Pointwise.create(
-        device=logsumexp.get_device(),
-        dtype=torch.float32,
-        inner_fn=statistic,
-        ranges=[batch, heads, sympy.Integer(2), TILE * CeilDiv(length, TILE)],
+def _prepare(
+    call: HopperCall, out: TensorBox, grad_out: TensorBox
+) -> tuple[TensorBox, TensorBox, TensorBox]:
+    """Delta, a float32 sum of dQ that is zero, and a tile counter that is zero."""
+    device, size = out.get_device(), call.query.get_size()
+    grad_query_sum = empty_strided(size, None, dtype=torch.float32, device=device)
+    counter = empty_strided([1], None, dtype=torch.int32, device=device)
+    delta = _prepare_template.lower(
+        input_nodes=freeze_irnodes([out, grad_out, grad_query_sum, counter]),
+        layout=FixedLayout(device, torch.float32, size[:3]),
+        mutated_inputs=[grad_query_sum, counter],
+        call_sizes=size[:3],
+        num_warps=4,
+        max_registers=MAX_REGISTERS,
+        QK_DIM=call.head_dims[0],
+        V_DIM=call.head_dims[1],
+        ROWS=32,
     )
-    return contiguous_copy(statistics)
+    return delta, grad_query_sum, counter
 
 
 def lower_hopper_backward(
     call: HopperCall,
     grad_key_layout: FixedLayout,
-    grad_out: TensorBox,
-    row_inputs: tuple[TensorBox, TensorBox],
+    outputs: tuple[TensorBox, TensorBox],
+    output_grads: tuple[TensorBox, TensorBox | None],
     q_tables: Sequence[TensorBox | None],
-    mods: tuple[ComputedBuffer, ComputedBuffer],
     joint: Any,
     captures: Sequence[Any],
 ) -> tuple[Any, ...]:
-    """``row_inputs`` are the logsumexp and delta; ``mods`` the mask_mod and score_mod.
+    """``outputs`` are the forward's output and logsumexp.
 
     ``captures`` are those of the score_mod, then those of the mask_mod.
     """
-    call.check(mods)
-    config = _CONFIGS[call.head_dims[0], call.has_score_mod]
+    call.check()
+    tuning = _CONFIGS[call.head_dims[0]]
     query, key, value = call.query, call.key, call.value
     device, dtype = query.get_device(), query.get_dtype()
+    out, logsumexp = freeze_irnodes(maybe_realize(list(outputs)))
+    grad_out, grad_logsumexp = for_tma(output_grads[0]), output_grads[1]
 
-    grad_query_sum = contiguous_copy(_full(0, device, torch.float32, query.get_size()))
+    delta, grad_query_sum, counter = _prepare(call, for_tma(out), grad_out)
+    if grad_logsumexp is not None:
+        # The forward's logsumexp is in base 2.
+        grad_logsumexp = lowerings[aten.mul](grad_logsumexp, 1 / math.log(2))
+        delta = contiguous_copy(lowerings[aten.sub](delta, grad_logsumexp))
     value_size = [*grad_key_layout.size[:3], value.get_size()[3]]
     value_strides = infer_dense_strides(value_size, value.get_stride())
     grad_value = empty_strided(value_size, value_strides, dtype=dtype, device=device)
+    written = [grad_query_sum, grad_value, counter]
     grad_key = _template.lower(
         input_nodes=[
-            *map(for_tma, (query, key, value, grad_out)),
-            _row_statistics(*row_inputs),
-            grad_query_sum,
-            grad_value,
+            *map(for_tma, (query, key, value)),
+            grad_out,
+            logsumexp,
+            delta,
+            *written,
             *block_tables(q_tables),
         ],
         layout=grad_key_layout,
-        subgraphs=[*mods, joint.grad_input, joint.captured_grads_compute],
-        mutated_inputs=[grad_query_sum, grad_value, *joint.mutated_grads],
+        subgraphs=[*call.mods, joint.grad_input, joint.captured_grads_compute],
+        mutated_inputs=[*written, *joint.mutated_grads],
         call_sizes=grad_key_layout.size[:3],
-        num_warps=4 if config.split_keys else 8,
+        num_warps=4,
         max_registers=MAX_REGISTERS,
         **call.constants(),
         HELD_BLOCK=call.blocks[1],
         STREAMED_BLOCK=call.blocks[0],
         HAS_FULL_BLOCKS=q_tables[2] is not None,
-        STEP=config.step,
-        STAGES=config.stages,
-        SPLIT_KEYS=config.split_keys,
+        **{name.upper(): value for name, value in tuning._asdict().items()},
+        LEAN=call.has_score_mod or call.head_dims[0] == 192,
     )
     # From these Inductor learns which symbols the kernel uses.
     grad_key.data.data.subgraph_inps = list(captures)
     grad_key.data.data.subgraph_outs = [
-        *mods,
+        *call.mods,
         joint.grad_input,
         *joint.captured_grads_compute,
     ]

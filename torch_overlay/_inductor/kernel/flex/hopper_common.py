@@ -8,13 +8,15 @@ import sympy
 
 import torch
 from torch._inductor.codegen.gluon_template import GluonTemplate
-from torch._inductor.ir import ComputedBuffer, ExternKernel, Loops, Subgraph, TensorBox
+from torch._inductor.ir import ComputedBuffer, ExternKernel, Subgraph, TensorBox
 from torch._inductor.kernel.flex.common import (
     freeze_irnodes,
     load_flex_template,
     maybe_realize,
 )
 from torch._inductor.kernel.flex.flex_flash_attention import is_trivial_score_graph
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.select_algorithm import SymbolicGridFn
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 
@@ -25,15 +27,18 @@ MAX_REGISTERS = 168
 _HEAD_DIMS = ((64, 64), (128, 128), (192, 128))
 _TRITON_TILE_OPTIONS = ("BLOCK_", "num_stages", "num_warps")
 _TMA_ALIGNMENT = 16
-# The only GPU trial of these timed out, as did that of dynamic shapes. The cause is not known.
-_UNPROVEN_OPS = frozenset(
-    "exp2 log1p maximum minimum relu remainder sigmoid sqrt".split()
-)
 
 
-def load_template(name: str, grid: Any) -> GluonTemplate:
+@SymbolicGridFn
+def _grid(
+    batch: Any, heads: Any, length: Any, meta: dict[str, Any], *, cdiv: Any, min: Any
+) -> tuple[Any, int, int]:
+    return min(batch * heads * cdiv(length, TILE), meta["MULTIPROCESSORS"]), 1, 1
+
+
+def load_template(name: str) -> GluonTemplate:
     source = load_flex_template("hopper_common") + load_flex_template(name)
-    return GluonTemplate(name=f"flex_{name}", grid=grid, source=source)
+    return GluonTemplate(name=f"flex_{name}", grid=_grid, source=source)
 
 
 def _is_hopper(device: torch.device) -> bool:
@@ -41,10 +46,15 @@ def _is_hopper(device: torch.device) -> bool:
     return is_nvidia and torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def _readable_by_tma(x: TensorBox) -> bool:
+def readable_by_tma(x: TensorBox) -> bool:
+    """Whether the copy engine can be shown to take the layout of ``x``, which this freezes."""
     sizevars = V.graph.sizevars
     multiple = _TMA_ALIGNMENT // x.get_dtype().itemsize
-    *strides, last_stride = map(sizevars.simplify, x.get_stride())
+    *strides, last_stride = [
+        sizevars.simplify(stride)
+        for size, stride in zip(x.get_size(), freeze_irnodes(x).get_stride())
+        if size != 1
+    ]
     return (
         last_stride == 1
         and 0 not in strides
@@ -61,8 +71,7 @@ def contiguous_copy(x: TensorBox) -> TensorBox:
 
 
 def for_tma(x: TensorBox) -> TensorBox:
-    """``x``, or a copy if the copy engine cannot be shown to take its layout."""
-    return x if _readable_by_tma(freeze_irnodes(x)) else contiguous_copy(x)
+    return x if readable_by_tma(x) else contiguous_copy(x)
 
 
 def block_tables(tables: Sequence[TensorBox | None]) -> list[TensorBox]:
@@ -79,20 +88,17 @@ def _is_ragged(length: sympy.Expr, block_size: int) -> bool:
     return not sizevars.statically_known_multiple_of(length, unit)
 
 
-def _unproven_ops(mods: Sequence[ComputedBuffer]) -> list[str]:
-    bodies = [mod.data for mod in mods if isinstance(mod.data, Loops)]
-    used = {op for body in bodies for op in body.inner_fn_opcount().used_ops}
-    return sorted(used & _UNPROVEN_OPS)
-
-
 @dataclasses.dataclass(frozen=True)
 class HopperCall:
+    """``mods`` are the lowered mask_mod and score_mod."""
+
     query: TensorBox
     key: TensorBox
     value: TensorBox
     block_size: tuple[Any, Any]
     scale: float
     score_graph: Subgraph
+    mods: tuple[ComputedBuffer, ComputedBuffer]
     kernel_options: dict[str, Any]
 
     @property
@@ -105,12 +111,16 @@ class HopperCall:
         return tuple(map(V.graph.sizevars.guard_int, self.block_size))
 
     @property
+    def multiprocessors(self) -> int:
+        return DeviceProperties.create(self.query.get_device()).multi_processor_count
+
+    @property
     def has_score_mod(self) -> bool:
         # Without one the kernels scale after taking the maximum, which needs a positive scale.
         is_identity = is_trivial_score_graph(self.score_graph.graph_module)
         return not is_identity or self.scale <= 0
 
-    def refusal(self, mods: Sequence[ComputedBuffer]) -> str | None:
+    def refusal(self) -> str | None:
         """Why the kernels cannot serve this call, if they cannot."""
         dtypes = [x.get_dtype() for x in (self.query, self.key, self.value)]
         tile_options = [
@@ -132,15 +142,10 @@ class HopperCall:
             return f"it sets its own tiles, but kernel_options has {tile_options}"
         if V.graph.cpp_wrapper:
             return "it does not support the C++ wrapper or AOTInductor"
-        sizes = [*self.query.get_size(), *self.key.get_size()]
-        if not all(V.graph.sizevars.simplify(size).is_number for size in sizes):
-            return "it does not take dynamic shapes yet, so compile with dynamic=False"
-        if unproven := _unproven_ops(mods):
-            return f"it does not take {unproven} in a mask_mod or score_mod yet"
         return None
 
-    def check(self, mods: Sequence[ComputedBuffer]) -> None:
-        if reason := self.refusal(mods):
+    def check(self) -> None:
+        if reason := self.refusal():
             raise NotImplementedError(
                 f"BACKEND='HOPPER' cannot serve this call: {reason}. "
                 "Leave BACKEND out to use the Triton kernels."
@@ -149,6 +154,7 @@ class HopperCall:
     def constants(self) -> dict[str, Any]:
         """Those that the functions of hopper_common.py.jinja need in either direction."""
         return {
+            "MULTIPROCESSORS": self.multiprocessors,
             "DTYPE": triton_type(self.query.get_dtype()),
             "QK_DIM": self.head_dims[0],
             "V_DIM": self.head_dims[1],

@@ -1,16 +1,16 @@
 """Lowers FlexAttention's forward to the warp-specialized kernel for Hopper."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch._inductor.ir import ComputedBuffer, FixedLayout, TensorBox
+import torch
+from torch._inductor.ir import FixedLayout, TensorBox
 from torch._inductor.kernel.flex.common import get_fwd_subgraph_outputs
-from torch._inductor.runtime.hints import DeviceProperties
-from torch._inductor.select_algorithm import SymbolicGridFn
+from torch._inductor.lowering import _full
 
 from .hopper_common import (
     block_tables,
+    contiguous_copy,
     for_tma,
     HopperCall,
     load_template,
@@ -19,26 +19,22 @@ from .hopper_common import (
 )
 
 
-log = logging.getLogger(__name__)
-
-
 class _Config(NamedTuple):
     stages: int
+    q_stages: int
     take_turns: bool
+    overlap: bool = True
+    heads_together: int = 8
 
 
 # By the head dimension of the query.
-_CONFIGS = {64: _Config(3, False), 128: _Config(2, True), 192: _Config(2, True)}
+_CONFIGS = {
+    64: _Config(4, 2, False, False),
+    128: _Config(2, 2, True),
+    192: _Config(2, 1, True),
+}
 
-
-@SymbolicGridFn
-def _grid(
-    batch: Any, heads: Any, length: Any, meta: dict[str, Any], *, cdiv: Any, min: Any
-) -> tuple[Any, int, int]:
-    return min(batch * heads * cdiv(length, TILE), meta["MULTIPROCESSORS"]), 1, 1
-
-
-_template = load_template("hopper_forward", _grid)
+_template = load_template("hopper_forward")
 
 
 def lower_hopper_forward(
@@ -46,19 +42,18 @@ def lower_hopper_forward(
     layout: FixedLayout,
     row_outputs: tuple[TensorBox, TensorBox],
     kv_tables: Sequence[TensorBox | None],
-    mods: tuple[ComputedBuffer, ComputedBuffer],
     captures: Sequence[Any],
 ) -> tuple[TensorBox, ...]:
-    """``row_outputs`` are the logsumexp and the maxima; ``mods`` the mask_mod and score_mod."""
-    call.check(mods)
-    log.info("FlexAttention's forward takes the Hopper kernel, as BACKEND asks")
+    """``row_outputs`` are the logsumexp and the maxima."""
+    call.check()
     config = _CONFIGS[call.head_dims[0]]
     qkv = map(for_tma, (call.query, call.key, call.value))
+    counter = contiguous_copy(_full(0, layout.device, torch.int32, [1]))
     out = _template.lower(
-        input_nodes=[*qkv, *row_outputs, *block_tables(kv_tables)],
+        input_nodes=[*qkv, *row_outputs, counter, *block_tables(kv_tables)],
         layout=layout,
-        subgraphs=list(mods),
-        mutated_inputs=list(row_outputs),
+        subgraphs=list(call.mods),
+        mutated_inputs=[*row_outputs, counter],
         call_sizes=call.query.get_size()[:3],
         num_warps=4,
         max_registers=MAX_REGISTERS,
@@ -67,13 +62,11 @@ def lower_hopper_forward(
         STREAMED_BLOCK=call.blocks[1],
         HAS_FULL_BLOCKS=kv_tables[2] is not None,
         STEP=TILE,
-        STAGES=config.stages,
-        TAKE_TURNS=config.take_turns,
-        MULTIPROCESSORS=DeviceProperties.create(layout.device).multi_processor_count,
+        **{name.upper(): value for name, value in config._asdict().items()},
         OUTPUT_LOGSUMEXP=call.kernel_options["OUTPUT_LOGSUMEXP"],
         OUTPUT_MAX=call.kernel_options["OUTPUT_MAX"],
     )
     # From these Inductor learns which symbols the kernel uses.
     out.data.data.subgraph_inps = list(captures)
-    out.data.data.subgraph_outs = get_fwd_subgraph_outputs(*mods)
+    out.data.data.subgraph_outs = get_fwd_subgraph_outputs(*call.mods)
     return out, *row_outputs

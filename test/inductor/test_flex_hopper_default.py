@@ -1,0 +1,198 @@
+# Owner(s): ["module: flex attention"]
+
+import dataclasses
+import os
+import random
+from functools import partial
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch._inductor import config
+from torch._inductor.test_case import run_tests, TestCase
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_flex_attention import (
+    assert_near_with_grads,
+    dense_attention,
+    make_qkv,
+)
+from torch.testing._internal.common_flex_drawn import check_case, draw_case
+from torch.testing._internal.common_flex_hopper import (
+    HOPPER,
+    hopper_kernels,
+    run_and_count_kernels,
+)
+from torch.testing._internal.common_gluon import compile_for_h100
+from torch.testing._internal.common_utils import parametrize
+
+
+DRAWN_KERNELS = int(os.environ.get("FLEX_DRAWN_HOPPER_KERNELS", "4"))
+LOGGER = "torch._inductor.kernel.flex"
+
+
+def causal(b, h, i, j):
+    return i >= j
+
+
+def every_known_op(score, b, h, i, j):
+    """On the keys alone, which keeps the kernel small, and on the head, which is a scalar."""
+    total = score
+    for n in (j - 100, h - 1):
+        x = n / 77
+        positive = x.abs() + 1
+        floats = (
+            *(x.sin(), x.cos(), x.atan(), x.erf(), x.exp(), x.exp2(), x.expm1()),
+            *(positive.log(), positive.log2(), positive.log10(), positive.log1p()),
+            *(positive.sqrt(), positive.rsqrt(), 1 / positive, positive**0.7),
+            *(x.sigmoid(), x.tanh(), x.relu(), x.clamp(-1, 1), -x, F.softplus(x)),
+            *((n / 4).floor(), (n / 4).ceil(), (n / 4).round(), (n / 4).trunc()),
+            *(x.sign(), (n / 4) % 2, (n / 4).fmod(2), x / positive),
+        )
+        integers = (
+            *(n // 3, n % 3, n.fmod(3), n.div(3, rounding_mode="trunc")),
+            *(n >> 2, n << 1, n & 5, n | 5, n ^ 5, ~n, n.clamp(0, 9)),
+        )
+        flags = (
+            *(x.isnan(), x.isinf(), x.signbit(), n == 1, n != 2, n <= 3, n >= 4),
+            *((n > 0).logical_xor(n < 9), (n > 0).logical_and(n < 9)),
+            *((n > 9).logical_or(n < 0), (n > 0).logical_not()),
+        )
+        total = total + (sum(floats) + sum(integers) + sum(flags)) / 100
+    return total
+
+
+def large_inputs(batch=8, heads=16, length=2048, kv_heads=16, dtype=torch.half):
+    shapes = [(batch, n, length, 64) for n in (heads, kv_heads, kv_heads)]
+    return [torch.empty(shape, dtype=dtype) for shape in shapes]
+
+
+class TestWithoutGpu(TestCase):
+    def choose(self, qkv, score_mod=None, enabled=True, **options):
+        """The Gluon kernels, and the log."""
+        torch._dynamo.reset()
+        with (
+            self.assertLogs(LOGGER, "INFO") as logs,
+            config.patch(flex_attention_hopper=enabled),
+            hopper_kernels(options.pop("BACKEND", "AUTO")) as kernels,
+        ):
+            out = torch.compile(flex_attention)(
+                *qkv, score_mod, enable_gqa=True, kernel_options=options
+            )
+            if out.requires_grad:
+                out.backward(torch.empty_like(out))
+        return kernels, "\n".join(logs.output)
+
+    def test_has_a_switch(self):
+        self.assertTrue(hasattr(config, "flex_attention_hopper"))
+        kernels, log = self.choose(large_inputs(), enabled=False)
+        self.assertEqual(kernels, [])
+        self.assertIn("flex_attention_hopper is off", log)
+
+    def test_each_direction_is_chosen_by_itself(self):
+        qkv = large_inputs(batch=1, heads=128, kv_heads=1)
+        kernels, log = self.choose([x.requires_grad_() for x in qkv])
+        self.assertEqual(len(kernels), 1, log)
+        self.assertIn("forward takes the Hopper kernel", log)
+        self.assertRegex(log, "backward takes the Triton kernel.*multiprocessors idle")
+
+    def test_other_calls_take_triton_and_say_why(self):
+        q, k, v = large_inputs()
+        for reason, qkv, options in [
+            ("all bfloat16 or all float16", large_inputs(dtype=torch.float), {}),
+            ("too small", large_inputs(length=512), {}),
+            ("decoding kernel", (q[:, :, :4], k, v), {}),
+            ("not aligned", (q, k, torch.empty(8, 16, 2048, 68).half()[..., :64]), {}),
+            ("SM_SCALE", (q, k, v), {"SM_SCALE": 1.0}),
+            ("BACKEND is 'TRITON'", (q, k, v), {"BACKEND": "TRITON"}),
+        ]:
+            kernels, log = self.choose(qkv, **options)
+            self.assertEqual(kernels, [])
+            self.assertIn(reason, log)
+
+    def test_only_ops_that_are_known_to_compile_are_taken(self):
+        from torch._inductor.kernel.flex import hopper_default
+
+        kernels, log = self.choose(large_inputs(), every_known_op)
+        self.assertEqual(len(kernels), 1, log)
+        # What Gluon cannot take fails before LLVM, which would take long over this one.
+        with mock.patch(
+            "triton.backends.nvidia.compiler.CUDABackend.make_llir",
+            side_effect=InterruptedError,
+        ):
+            self.assertRaises(InterruptedError, compile_for_h100, *kernels)
+        with mock.patch.object(hopper_default, "_KNOWN_OPS", frozenset()):
+            kernels, log = self.choose(large_inputs(), lambda s, *_: s.tanh())
+        self.assertEqual(kernels, [])
+        self.assertIn("'tanh'", log)
+
+
+def draw_served_cases(seed):
+    """One kernel's cases: with dynamic shapes, it serves several sizes."""
+    rng = random.Random(seed)
+    head_dim, value_dim = rng.choice([(64, 64), (128, 128), (192, 128)])
+    case = dataclasses.replace(
+        draw_case(seed),
+        head_dim=head_dim,
+        value_dim=value_dim,
+        dtype=rng.choice([torch.bfloat16, torch.half]),
+        block_size=rng.choice([(128, 128)] * 4 + [(256, 256), (128, 256)]),
+        training=True,
+        dynamic=seed % 2 == 0,
+    )
+    lengths = [300, 384, 513, 641, 777, 1000, 1024, 1300]
+    if not case.dynamic:
+        lengths += [37, 100, 128, 129, 256, 256, 512, 512]
+    return [
+        dataclasses.replace(
+            case,
+            seed=1000 * seed + draw,
+            q_length=rng.choice(lengths),
+            kv_length=rng.choice(lengths),
+        )
+        for draw in range(12 if case.dynamic else 1)
+    ]
+
+
+class TestOnDevice(TestCase):
+    @config.patch(flex_attention_hopper=True)
+    def test_a_large_call_needs_no_option(self, device):
+        qkv = make_qkv(device, 2, 64, 2048, 64, dtype=torch.half)
+        mask = create_block_mask(causal, None, None, 2048, 2048, device)
+        attend = torch.compile(flex_attention)
+
+        def compare():
+            out = attend(*qkv, block_mask=mask)[:1, :4]
+            expected = dense_attention(*(x[:1, :4] for x in qkv), causal)
+            assert_near_with_grads(out, expected, qkv)
+
+        self.assertEqual(run_and_count_kernels(compare)[1], 2)
+
+    def test_every_known_op(self, device):
+        qkv = make_qkv(device, 1, 4, 256, 64, dtype=torch.half, requires_grad=False)
+        out = torch.compile(flex_attention)(*qkv, every_known_op, kernel_options=HOPPER)
+        expected = dense_attention(*qkv, None, every_known_op)
+        self.assertEqual(out.double(), expected, atol=4e-3, rtol=0)
+
+    @parametrize("seed", range(DRAWN_KERNELS))
+    @torch._dynamo.config.patch(recompile_limit=64)
+    def test_as_accurate_as_triton(self, device, seed):
+        for case in draw_served_cases(seed):
+            check = partial(check_case, case, device, "inductor", recompile=False)
+            hopper, hopper_launches = run_and_count_kernels(partial(check, **HOPPER))
+            triton, triton_launches = run_and_count_kernels(
+                partial(check, BACKEND="TRITON")
+            )
+            self.assertEqual(hopper_launches, 3 if case.checkpointed else 2)
+            self.assertEqual(triton_launches, 0)
+            for name in ("out", "logsumexp", "dQ", "dK", "dV"):
+                # The floor is float32's rounding, to which both logsumexps come.
+                bound = max(1.5 * triton[name], 1e-6)
+                self.assertLessEqual(hopper[name], bound, f"{name} of {case}")
+
+
+instantiate_device_type_tests(TestOnDevice, globals(), only_for=("cuda",))
+
+
+if __name__ == "__main__":
+    run_tests()
