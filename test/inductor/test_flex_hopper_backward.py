@@ -151,7 +151,7 @@ class TestOnDevice(TestCase):
 
     def test_new_lengths_need_no_recompile(self, device):
         compiled = torch.compile(attend, dynamic=True)
-        for step, lengths in enumerate([(600, 300), (1024, 1024), (257, 1500)]):
+        for step, lengths in enumerate([(900, 600), (1024, 1024), (257, 1500)]):
             qkv = inputs(
                 device, 128, lengths[0], heads=6, kv_heads=3, kv_length=lengths[1]
             )

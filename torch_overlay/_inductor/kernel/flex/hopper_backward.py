@@ -38,8 +38,6 @@ log = logging.getLogger(__name__)
 class _Config(NamedTuple):
     step: int  # queries
     stages: int
-    early_dv: bool = False
-    heads_together: int = 8
 
 
 # By the head dimension of the query.
@@ -138,7 +136,9 @@ def lower_hopper_backward(
         HELD_BLOCK=call.blocks[1],
         STREAMED_BLOCK=call.blocks[0],
         HAS_FULL_BLOCKS=q_tables[2] is not None,
-        **{name.upper(): value for name, value in tuning._asdict().items()},
+        STEP=tuning.step,
+        STAGES=tuning.stages,
+        # Whether registers are too short to hold the scores and their gradient at once.
         LEAN=call.has_score_mod or call.head_dims[0] == 192,
     )
     # From these Inductor learns which symbols the kernel uses.

@@ -22,14 +22,13 @@ from .hopper_common import (
 class _Config(NamedTuple):
     stages: int
     q_stages: int
-    take_turns: bool
-    overlap: bool = True
-    heads_together: int = 8
+    # Whether to hold the warpgroups, and the products and softmax in each, to a fixed overlap.
+    staggered: bool
 
 
 # By the head dimension of the query.
 _CONFIGS = {
-    64: _Config(4, 2, False, False),
+    64: _Config(4, 2, False),
     128: _Config(2, 2, True),
     192: _Config(2, 1, True),
 }
@@ -62,7 +61,9 @@ def lower_hopper_forward(
         STREAMED_BLOCK=call.blocks[1],
         HAS_FULL_BLOCKS=kv_tables[2] is not None,
         STEP=TILE,
-        **{name.upper(): value for name, value in config._asdict().items()},
+        STAGES=config.stages,
+        Q_STAGES=config.q_stages,
+        STAGGERED=config.staggered,
         OUTPUT_LOGSUMEXP=call.kernel_options["OUTPUT_LOGSUMEXP"],
         OUTPUT_MAX=call.kernel_options["OUTPUT_MAX"],
     )
