@@ -89,6 +89,16 @@ class TestWithoutGpu(TestCase):
         self.assertRegex(binary.ptx, r"(atom|red)\.global\S*add")
         self.assertLessEqual(binary.shared_bytes, H100_SHARED_MEMORY)
 
+    def test_unused_results_are_not_stored(self):
+        q, k, v = inputs("cpu", 64, 256, requires_grad=False)
+        aux = AuxRequest(lse=True)
+        with hopper_kernels() as kernels:
+            torch.compile(lambda: flex_attention(q, k, v, return_aux=aux)[1].lse)()
+            torch.compile(flex_attention)(q.requires_grad_(), k, v).sum().backward()
+        for kernel in (kernels[0], kernels[-1]):
+            self.assertNotIn("out_ptr0", kernel.triton_meta["signature"])
+        self.assertIn("cp.reduce.async.bulk.tensor", compile_for_h100(kernel).ptx)
+
     def test_deterministic_mode_keeps_the_triton_backward(self):
         with DeterministicGuard(True):
             self.assertEqual(len(self.generate(64)), 1)
@@ -123,6 +133,10 @@ class TestOnDevice(TestCase):
 
     def test_no_mask(self, device):
         self.check(inputs(device, 64, 301, kv_length=777))
+
+    def test_only_the_query_has_a_gradient(self, device):
+        q, k, v = inputs(device, 192, 300)
+        self.check((q, k.detach(), v.detach()), causal, leaves=(q,))
 
     def test_soft_cap_and_keys_shared_by_the_batch(self, device):
         q, k, v = inputs(device, 128, 768, kv_heads=2)

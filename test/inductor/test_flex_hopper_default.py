@@ -10,11 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch._inductor import config
 from torch._inductor.test_case import run_tests, TestCase
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import (
+    AuxRequest,
+    create_block_mask,
+    flex_attention,
+)
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
     assert_near_with_grads,
     dense_attention,
+    dense_attention_with_lse,
     make_qkv,
 )
 from torch.testing._internal.common_flex_drawn import check_case, draw_case
@@ -36,9 +41,9 @@ def causal(b, h, i, j):
 
 
 def every_known_op(score, b, h, i, j):
-    """On the keys alone, which keeps the kernel small, and on the head, which is a scalar."""
+    """On the queries alone, which keeps the kernel small, and on the head, which is a scalar."""
     total = score
-    for n in (j - 100, h - 1):
+    for n in (i - 100, h - 1):
         x = n / 77
         positive = x.abs() + 1
         floats = (
@@ -170,9 +175,11 @@ class TestOnDevice(TestCase):
 
     def test_every_known_op(self, device):
         qkv = make_qkv(device, 1, 4, 256, 64, dtype=torch.half, requires_grad=False)
-        out = torch.compile(flex_attention)(*qkv, every_known_op, kernel_options=HOPPER)
-        expected = dense_attention(*qkv, None, every_known_op)
-        self.assertEqual(out.double(), expected, atol=4e-3, rtol=0)
+        _, aux = torch.compile(flex_attention)(
+            *qkv, every_known_op, kernel_options=HOPPER, return_aux=AuxRequest(lse=True)
+        )
+        _, expected = dense_attention_with_lse(*qkv, None, every_known_op)
+        self.assertEqual(aux.lse.double(), expected, atol=1e-4, rtol=0)
 
     @parametrize("seed", range(DRAWN_KERNELS))
     @torch._dynamo.config.patch(recompile_limit=64)

@@ -5,6 +5,7 @@ from typing import Any
 from torch._inductor.codegen.triton import texpr
 from torch._inductor.ir import TensorBox
 from torch._inductor.select_algorithm import TritonTemplate, TritonTemplateKernel
+from torch._inductor.virtualized import V
 
 
 _IMPORTS = """
@@ -30,7 +31,7 @@ class GluonTemplateKernel(TritonTemplateKernel):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._register_extra_template_env_fns(
-            self.pointer, self.tensor, self.global_constants
+            self.output_is_used, self.pointer, self.tensor, self.global_constants
         )
 
     def gen_common_triton_imports(self) -> str:
@@ -50,6 +51,10 @@ class GluonTemplateKernel(TritonTemplateKernel):
 
     def _show(self, *values: Any) -> str:
         return ", ".join(texpr(self.rename_indexing(value)) for value in values)
+
+    def output_is_used(self) -> bool:
+        """A kernel may be kept for the inputs that it mutates, and its output dropped."""
+        return self.output_node.get_name() not in V.graph.removed_buffers
 
     def pointer(self, name: str | None) -> str:
         """The first element of an input, or for ``None`` of the output."""

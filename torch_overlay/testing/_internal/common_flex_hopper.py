@@ -40,7 +40,7 @@ def run_and_count_kernels(function: Callable[[], Any]) -> tuple[Any, int]:
 
     def count(kernel: CachingAutotuner, *args: Any, **kwargs: Any) -> Any:
         nonlocal launches
-        launches += "arg_PARTIAL_LIST" in kernel.triton_meta["signature"]
+        launches += {"arg_LSE", "arg_COUNTER"} <= set(kernel.triton_meta["signature"])
         return run(kernel, *args, **kwargs)
 
     with mock.patch.object(CachingAutotuner, "run", count):
