@@ -1,12 +1,12 @@
-"""The shapes and masks of attention.py, and the work that is useful in each."""
+"""The cases of attention.py, and the work that is useful in each."""
 
 import random
 from typing import NamedTuple
 
 
-BATCH = 2
 WINDOW = 1024
-MASKS = ("causal", "window", "documents")
+# The last two are causal, with a score_mod.
+MASKS = ("causal", "window", "documents", "alibi", "soft-cap")
 
 
 class Shape(NamedTuple):
@@ -15,6 +15,7 @@ class Shape(NamedTuple):
     length: int
     head_dim: int
     value_dim: int
+    batch: int = 2
 
 
 SHAPES = {
@@ -26,23 +27,40 @@ SHAPES = {
 }
 
 
-def document_lengths(mask: str, length: int) -> list[list[int]]:
+class Case(NamedTuple):
+    shape: Shape
+    mask: str
+
+
+TABLE = [
+    *((name, "causal") for name in SHAPES),
+    *(("128", mask) for mask in MASKS[1:]),
+    ("192/128", "documents"),
+]
+# As in training, a batch has a fixed number of tokens, until one sequence exceeds it.
+SWEEP = [
+    Case(SHAPES["128"]._replace(length=2**n, batch=max(1, 2**14 // 2**n)), "causal")
+    for n in range(10, 18)
+]
+
+
+def document_lengths(case: Case) -> list[list[int]]:
     """For each row of the batch. Packed documents are log-normal, with a median of 1,100."""
-    if mask != "documents":
-        return [[length]] * BATCH
+    if case.mask != "documents":
+        return [[case.shape.length]] * case.shape.batch
     draw = random.Random(0)
-    rows: list[list[int]] = [[] for _ in range(BATCH)]
+    rows: list[list[int]] = [[] for _ in range(case.shape.batch)]
     for row in rows:
-        while left := length - sum(row):
+        while left := case.shape.length - sum(row):
             row.append(min(left, max(16, int(draw.lognormvariate(7, 1)))))
     return rows
 
 
-def useful_flops(shape: Shape, mask: str) -> float:
+def useful_flops(case: Case) -> float:
     """Of forward plus backward: seven matmuls over the unmasked pairs."""
-    pairs = 0
-    for row in document_lengths(mask, shape.length):
+    shape, pairs = case.shape, 0
+    for row in document_lengths(case):
         for length in row:
-            reach = min(length, WINDOW) if mask == "window" else length
+            reach = min(length, WINDOW) if case.mask == "window" else length
             pairs += reach * length - reach * (reach - 1) // 2
     return 2 * pairs * shape.heads * (4 * shape.head_dim + 3 * shape.value_dim)

@@ -1,9 +1,12 @@
-"""One process of attention.py: prepares a shape's cases, then times those that it is asked for."""
+"""One process of attention.py: prepares its jobs, then times those that it is asked for."""
 
+import json
+import math
 import sys
+import time
 from collections.abc import Callable
 
-from attention_cases import BATCH, document_lengths, MASKS, Shape, SHAPES, WINDOW
+from attention_cases import Case, document_lengths, Shape, WINDOW
 from triton.testing import do_bench
 
 import torch
@@ -11,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel, SDPBackend
 from torch.nn.attention.flex_attention import (
+    BlockMask,
     create_block_mask,
     create_mask,
     flex_attention,
@@ -21,25 +25,45 @@ from torch.nn.attention.varlen import varlen_attn
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def mask_mod(mask: str, length: int) -> Callable[..., Tensor]:
-    if mask == "causal":
-        return lambda b, h, i, j: i >= j
-    if mask == "window":
+def mask_mod(case: Case) -> Callable[..., Tensor]:
+    if case.mask == "window":
         return lambda b, h, i, j: (i >= j) & (i - j < WINDOW)
-    rows = [
-        torch.repeat_interleave(torch.tensor(row))
-        for row in document_lengths(mask, length)
-    ]
-    ids = torch.stack(rows).int().cuda()
-    return lambda b, h, i, j: (i >= j) & (ids[b, i] == ids[b, j])
+    if case.mask == "documents":
+        rows = [
+            torch.repeat_interleave(torch.tensor(r)) for r in document_lengths(case)
+        ]
+        ids = torch.stack(rows).int().cuda()
+        return lambda b, h, i, j: (i >= j) & (ids[b, i] == ids[b, j])
+    return lambda b, h, i, j: i >= j
 
 
-def flex(shape: Shape, mask: str) -> Attention:
-    batch = BATCH if mask == "documents" else None
-    sizes = (batch, None, shape.length, shape.length)
-    block_mask = create_block_mask(mask_mod(mask, shape.length), *sizes, "cuda")
+def score_mod(case: Case) -> Callable[..., Tensor] | None:
+    if case.mask == "alibi":
+        slopes = torch.logspace(-1 / 4, -8, case.shape.heads, base=2).cuda()
+        return lambda score, b, h, i, j: score + slopes[h] * (j - i)
+    if case.mask == "soft-cap":
+        return lambda score, b, h, i, j: 30 * torch.tanh(score / 30)
+    return None
+
+
+def block_mask(case: Case) -> BlockMask:
+    length = case.shape.length
+    if length <= 8192:
+        batch = case.shape.batch if case.mask == "documents" else None
+        return create_block_mask(mask_mod(case), batch, None, length, length, "cuda")
+    # Stock would run out of memory. Only causal masks are this long.
+    rows = torch.arange(length // 128, dtype=torch.int32, device="cuda")[None, None]
+    columns = rows[:, :, None].repeat(1, 1, length // 128, 1)
+    diagonal = (columns + rows[..., None]) % (length // 128)
+    return BlockMask.from_kv_blocks(
+        torch.ones_like(rows), diagonal, rows, columns, mask_mod=mask_mod(case)
+    )
+
+
+def flex(case: Case) -> Attention:
+    mods = score_mod(case), block_mask(case)
     compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda q, k, v: compiled(q, k, v, block_mask=block_mask, enable_gqa=True)
+    return lambda q, k, v: compiled(q, k, v, *mods, enable_gqa=True)
 
 
 def sdpa(backend: SDPBackend, dense_mask: Tensor | None = None) -> Attention:
@@ -52,22 +76,23 @@ def sdpa(backend: SDPBackend, dense_mask: Tensor | None = None) -> Attention:
     return attend
 
 
-def cudnn(shape: Shape, mask: str) -> Attention:
+def cudnn(case: Case) -> Attention:
     """PyTorch can give cuDNN any mask but the causal one only as a dense bias."""
-    if mask == "causal":
+    if case.mask == "causal":
         return sdpa(SDPBackend.CUDNN_ATTENTION)
-    sizes = (BATCH, 1, shape.length, shape.length)
-    allowed = create_mask(mask_mod(mask, shape.length), *sizes, "cuda")
+    sizes = (case.shape.batch, 1, case.shape.length, case.shape.length)
+    allowed = create_mask(mask_mod(case), *sizes, "cuda")
     return sdpa(
         SDPBackend.CUDNN_ATTENTION, torch.where(allowed, 0, -torch.inf).bfloat16()
     )
 
 
-def flash(shape: Shape, mask: str) -> Attention:
+def flash(case: Case) -> Attention:
     """The varlen interface needs equal heads and head dimensions; the copies are timed too."""
+    shape, mask = case
     if mask == "causal" and shape.value_dim == shape.head_dim:
         return sdpa(SDPBackend.FLASH_ATTENTION)
-    lengths = [n for row in document_lengths(mask, shape.length) for n in row]
+    lengths = [n for row in document_lengths(case) for n in row]
     offsets, longest = torch.tensor([0, *lengths]).cumsum(0).int().cuda(), max(lengths)
     window = (WINDOW - 1 if mask == "window" else -1, 0)
 
@@ -85,46 +110,64 @@ def flash(shape: Shape, mask: str) -> Attention:
     return attend
 
 
-def training_step(attend: Attention, qkv: list[Tensor]) -> Callable[[], object]:
-    cotangent = torch.randn_like(attend(*qkv))
-
-    def step() -> object:
-        return torch.autograd.grad(attend(*qkv), qkv, cotangent)
-
-    step()
-    return step
+KERNELS = {"flex": flex, "deterministic": flex, "cudnn": cudnn, "flash": flash}
 
 
-def main(shape_name: str, *kernels: str) -> None:
-    shape = SHAPES[shape_name]
-    dims = [(shape.heads, shape.head_dim)]
-    dims += [(shape.kv_heads, shape.head_dim), (shape.kv_heads, shape.value_dim)]
-    qkv = [torch.randn(BATCH, shape.length, *size, device="cuda") for size in dims]
-    qkv = [x.bfloat16().transpose(1, 2).requires_grad_() for x in qkv]
+class Step:
+    """Forward plus backward."""
 
-    steps = {}
-    for kernel in kernels:
-        for mask in MASKS:
-            attend = {"flex": flex, "cudnn": cudnn, "flash": flash}[kernel](shape, mask)
-            try:
-                steps[f"{kernel} {mask}"] = training_step(attend, qkv)
-            except RuntimeError as error:
-                if kernel == "flex":
-                    raise
-                print(
-                    f"{kernel} cannot serve {shape_name} {mask}: {error}",
-                    file=sys.stderr,
-                )
-            torch.cuda.empty_cache()
-
-    print(torch.cuda.get_device_name(), flush=True)
-    for request in sys.stdin:
-        step = steps.get(request.strip())
-        print(
-            do_bench(step, warmup=5, rep=40, return_mode="median") if step else "nan",
-            flush=True,
+    def __init__(self, kernel: str, case: Case) -> None:
+        shape = case.shape
+        dims = [(shape.heads, shape.head_dim), (shape.kv_heads, shape.head_dim)]
+        dims += [(shape.kv_heads, shape.value_dim), (shape.heads, shape.value_dim)]
+        *self.qkv, self.cotangent = (
+            torch.randn(shape.batch, shape.length, *size, device="cuda")
+            .bfloat16()
+            .transpose(1, 2)
+            .requires_grad_()
+            for size in dims
         )
+        self.is_deterministic = kernel == "deterministic"
+        self.is_long = shape.length > 16384
+        self.attend = KERNELS[kernel](case)
+        self.first_seconds = self.once() / 1000
+
+    def __call__(self) -> object:
+        torch.use_deterministic_algorithms(self.is_deterministic)
+        return torch.autograd.grad(self.attend(*self.qkv), self.qkv, self.cotangent)
+
+    def once(self) -> float:
+        start = time.perf_counter()
+        self()
+        torch.cuda.synchronize()
+        return 1000 * (time.perf_counter() - start)
+
+    def milliseconds(self) -> float:
+        if self.is_long:
+            return self.once()
+        return do_bench(self, warmup=5, rep=40, return_mode="median")
+
+
+def main(jobs: str) -> None:
+    torch._dynamo.config.recompile_limit = 64
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    steps: list[Step | None] = []
+    for kernel, (shape, mask) in json.loads(jobs):
+        try:
+            steps.append(Step(kernel, Case(Shape(*shape), mask)))
+        except RuntimeError as error:
+            if KERNELS[kernel] is flex:
+                raise
+            print(f"{kernel} cannot serve {shape} {mask}: {error}", file=sys.stderr)
+            steps.append(None)
+        torch.cuda.empty_cache()
+
+    first_seconds = [step and step.first_seconds for step in steps]
+    print(json.dumps([torch.cuda.get_device_name(), first_seconds]), flush=True)
+    for request in sys.stdin:
+        step = steps[int(request)]
+        print(json.dumps(step.milliseconds() if step else math.nan), flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])
