@@ -106,8 +106,9 @@ def _gpu_backend(facts: _Facts, capability: list[int], applied: Collection[str])
     has_backward = "flex-hopper-backward" in applied
     if has_backward and facts.hopper_switch:
         return (
-            f"the Hopper kernels, for {_HOPPER_CALLS}. Calls that they cannot serve get the "
-            f"Triton kernels, and so do all if you set {_SWITCH} = False."
+            f"the Hopper kernels, for {_HOPPER_CALLS}. Small calls, and those that they "
+            "cannot serve, get the Triton kernels; TORCH_LOGS=inductor shows each choice. "
+            f"To turn them off, set {_SWITCH} = False."
         )
     switch = "" if facts.hopper_switch is None else f", or set {_SWITCH} = True"
     return (

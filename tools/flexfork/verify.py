@@ -72,10 +72,13 @@ def _reproduction_fails(tree: Path, series: Series, patch: Patch) -> Verdict:
         return Verdict(True, "it has no reproduction")
     git(tree, *REVERT)
     status, _, log = _run(tree, test.file, "-k", test.name)
-    errors = re.findall(r"^[\w.]+(?:Error|Exception|Unsupported)\b.*", log, re.M)
-    if not status or not (errors or "FAILED" in log or status < 0):
+    # The last line of a traceback is the first that is not indented.
+    errors = re.findall(r"^  File .*\n(?:  .*\n)*(\w.*)", log, re.MULTILINE)
+    if status < 0:
+        errors.append(f"it crashes with signal {-status}")
+    if not status or not errors:
         return Verdict(False, f"{test.name} does not fail without the patch", log)
-    return Verdict(True, f"{test.name} fails without it: {(errors or ['?'])[-1][:120]}")
+    return Verdict(True, f"{test.name} fails without it: {errors[-1][:120]}")
 
 
 def verify(
