@@ -8,7 +8,6 @@ how much of a transfer the attention on a rank's own keys could hide.
 
 import argparse
 import functools
-import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -174,50 +173,67 @@ def receiving_noise(device: str) -> Iterator[None]:
         yield
 
 
-def attention_step(mask: BlockMask, args: argparse.Namespace) -> Callable[[], object]:
-    """Forward and backward, on tensors laid out as a model's projections leave them."""
-    attention = torch.compile(flex_attention, backend=args.backend, dynamic=False)
-    length, options = mask.seq_lengths[0], {"BACKEND": args.kernels}
-    q, k, v, grad = (
-        torch.randn(
-            1, length, heads, HEAD_DIM, dtype=torch.bfloat16, device=args.device
-        )
+@functools.cache
+def inputs(length: int, device: str) -> list[Tensor]:
+    """Query, key, value and the output's gradient, laid out as projections leave them."""
+    return [
+        torch.randn(1, length, heads, HEAD_DIM, dtype=torch.bfloat16, device=device)
         .transpose(1, 2)
         .requires_grad_()
         for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)
-    )
-
-    def step() -> object:
-        out = attention(
-            q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options
-        )
-        return torch.autograd.grad(out, (q, k, v), grad)
-
-    return step
+    ]
 
 
-def attention_time(mask: BlockMask, args: argparse.Namespace) -> float:
-    """Milliseconds a step. As in a model, the host runs ahead of the GPU."""
-    step = attention_step(mask, args)
+def timed_step(
+    attention: Callable[..., Tensor], mask: BlockMask, args: argparse.Namespace
+) -> Callable[[], float]:
+    """Starts a forward and backward. The result gives their milliseconds, once they end."""
+    *qkv, grad = inputs(mask.seq_lengths[0], args.device)
+
+    def step() -> None:
+        options = {"BACKEND": args.kernels}
+        out = attention(*qkv, block_mask=mask, enable_gqa=True, kernel_options=options)
+        torch.autograd.grad(out, qkv, grad)
+
     if args.device == "cpu":
-        return milliseconds(step, "cpu", repeats=3)
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
-    for event in events:
+        before = time.process_time()
         step()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+        elapsed = 1000 * (time.process_time() - before)
+        return lambda: elapsed
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    step()
+    end.record()
+    return lambda: start.elapsed_time(end)
 
 
-def rank_times(mask: BlockMask, ranks: int, args: argparse.Namespace) -> list[float]:
-    times = []
+def attention_times(
+    mask: BlockMask, ranks: int, args: argparse.Namespace
+) -> list[float]:
+    """Median milliseconds of the whole sequence, then of each rank.
+
+    They take turns with no pause, so that all meet the clock speed of a busy GPU. As in a model,
+    the host runs ahead.
+    """
+    attention = torch.compile(flex_attention, backend=args.backend, dynamic=False)
+    shards = []
     for rank in range(ranks):
         with as_rank(rank, ranks, args.device) as mesh:
             plan = ContextParallelPlan(mask, mesh, max_keys=args.max_keys)
             if args.fit_keys:
                 plan = ContextParallelPlan(mask, mesh, max_keys=max(plan.report.keys))
-            times.append(attention_time(plan.block_mask, args))
-    return times
+            shards.append(plan.block_mask)
+    rounds = []
+    with receiving_noise(args.device):
+        for _ in range(1 + args.rounds):
+            timers = [timed_step(attention, mask, args)]
+            for rank, shard in enumerate(shards):
+                with as_rank(rank, ranks, args.device):
+                    timers.append(timed_step(attention, shard, args))
+            rounds.append(timers)
+    if args.device != "cpu":
+        torch.cuda.synchronize()
+    return [statistics.median(timer() for timer in each) for each in zip(*rounds[1:])]
 
 
 def attend(args: argparse.Namespace) -> None:
@@ -232,10 +248,8 @@ def attend(args: argparse.Namespace) -> None:
             if args.fit_keys:  # Each packing then has a shape of its own.
                 torch.compiler.reset()
             mask = make_mask(name, length, seed, args.device, compact=False)
-            whole = attention_time(mask, args)
-            with receiving_noise(args.device):
-                slowest = max(rank_times(mask, ranks, args))
-            rows.append((whole, slowest, slowest * ranks / whole))
+            whole, *times = attention_times(mask, ranks, args)
+            rows.append((whole, max(times), max(times) * ranks / whole))
         ratios = [row[-1] for row in rows]
         figures = (*map(statistics.mean, zip(*rows)), min(ratios), max(ratios))
         print(f"| {name} | {' | '.join(f'{x:.2f}' for x in figures)} |", flush=True)
@@ -261,6 +275,7 @@ def main() -> None:
     parser.add_argument(
         "--kernels", default="AUTO", help="the BACKEND among kernel_options"
     )
+    parser.add_argument("--rounds", type=int, default=3, help="timed, to attend")
     parser.add_argument("--max-keys", type=int, help="of the plans that attend")
     parser.add_argument(
         "--fit-keys", action="store_true", help="attend with the least max_keys"

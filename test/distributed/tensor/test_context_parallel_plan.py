@@ -141,6 +141,16 @@ def check_bytes(device, plan):
         TestCase().assertEqual([sent, received], [sum(counted)] * 2)
 
 
+def check_half_precision(device, mask, plan):
+    """Its gradients are summed in another way."""
+    inputs = make_qkv(device, 2, 4, 200, kv_heads=2, dtype=torch.bfloat16)
+    out, _ = dense_attention_with_lse(*inputs, mask.mask_mod, penalty)
+    cotangent = torch.randn_like(inputs[0])
+    expected = torch.autograd.grad(out, inputs, cotangent.double())
+    for ours, theirs in zip(attend(plan, inputs, cotangent)[2:], expected):
+        assert_near(plan.unshard(ours, 2), theirs)
+
+
 def check_disagreements(device):
     odd = dist.get_rank() == 1
     for mask, options, topic in [
@@ -178,6 +188,8 @@ def check_on_ranks(device):
     for mask, plan, collective in cases:
         TestCase().assertEqual(plan.report.collective, collective)
         check_plan(device, mask, plan)
+    if dist.get_world_size() == 3:
+        check_half_precision(device, *cases[0][:2])
     check_bytes(device, cases[0][1])
     check_disagreements(device)
 

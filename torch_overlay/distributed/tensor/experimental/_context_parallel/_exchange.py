@@ -5,12 +5,10 @@ from tensors when they run, so that one graph serves every mask of a shape.
 """
 
 import enum
-import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.nn.attention._sequence_shards import attach
@@ -111,25 +109,21 @@ class _Routes:
             )
         return None
 
-    @functools.cached_property
-    def _bags(self) -> tuple[Tensor, Tensor]:
-        """The rows that come back, by the unit that they belong to, and each unit's first."""
-        units, rows = self.sent.sort(stable=True)
-        own = torch.arange(self.own, device=units.device)
-        return rows, torch.searchsorted(units, own)
-
     def finish_returning(
         self, pending: Tensor | None, units: Tensor, out: Tensor
     ) -> None:
+        own = units[: self.own]
         returned = None if pending is None else _c10d.wait_tensor(pending)
         if returned is None or not len(returned):
-            out.copy_(units[: self.own])
-            return
-        if self.collective == Collective.ALL_TO_ALL:
-            # Unlike index_add_, this sums in float32 with no copy, and in a fixed order.
-            rows, starts = self._bags
-            returned = F.embedding_bag(rows, returned, starts, mode="sum")
-        torch.add(units[: self.own], returned, out=out)
+            out.copy_(own)
+        elif self.collective == Collective.ALL_GATHER:
+            torch.add(own, returned, out=out)
+        elif own.dtype in (torch.float16, torch.bfloat16):
+            # index_add_ would round each partial sum. A product sums in float32, with no copy.
+            belongs = self.sent[:, None] == torch.arange(self.own, device=own.device)
+            torch.addmm(own, belongs.to(own.dtype).T, returned, out=out)
+        else:
+            out.copy_(own).index_add_(0, self.sent, returned)
 
 
 def _with_length(x: Tensor, length: int) -> Tensor:
