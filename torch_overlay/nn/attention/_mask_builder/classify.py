@@ -90,10 +90,10 @@ def _runs(value: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _extremes(value: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    # aminmax saves a launch, but is several times slower on the CPU.
-    return (
-        value.aminmax(dim=dim) if value.is_cuda else (value.amin(dim), value.amax(dim))
-    )
+    # aminmax saves a launch, but is the slower way through many elements.
+    if value.is_cuda and value.numel() <= 1 << 20:
+        return value.aminmax(dim=dim)
+    return value.amin(dim), value.amax(dim)
 
 
 def _merge(bounds: Interval, rows: int, columns: int) -> Interval:
