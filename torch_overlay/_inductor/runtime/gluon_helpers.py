@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from .triton_helpers import libdevice
+from torch._inductor.runtime.triton_helpers import libdevice
 
 
 @builtin
