@@ -119,18 +119,22 @@ class Step:
     def __init__(self, kernel: str, case: Case) -> None:
         shape = case.shape
         dims = [(shape.heads, shape.head_dim), (shape.kv_heads, shape.head_dim)]
-        dims += [(shape.kv_heads, shape.value_dim), (shape.heads, shape.value_dim)]
-        *self.qkv, self.cotangent = (
+        dims += [(shape.kv_heads, shape.value_dim)]
+        self.qkv = [
             torch.randn(shape.batch, shape.length, *size, device="cuda")
             .bfloat16()
             .transpose(1, 2)
             .requires_grad_()
             for size in dims
-        )
+        ]
         self.is_deterministic = kernel == "deterministic"
         self.is_long = shape.length > 16384
         self.attend = KERNELS[kernel](case)
-        self.first_seconds = self.once() / 1000
+        torch.use_deterministic_algorithms(self.is_deterministic)
+        start = time.perf_counter()
+        self.cotangent = torch.randn_like(self.attend(*self.qkv))
+        self.once()
+        self.first_seconds = time.perf_counter() - start
 
     def __call__(self) -> object:
         torch.use_deterministic_algorithms(self.is_deterministic)
@@ -145,7 +149,8 @@ class Step:
     def milliseconds(self) -> float:
         if self.is_long:
             return self.once()
-        return do_bench(self, warmup=5, rep=40, return_mode="median")
+        # The GPU runs at its power limit, and its clock takes a while to settle there.
+        return do_bench(self, warmup=60, rep=120, return_mode="mean")
 
 
 def main(jobs: str) -> None:

@@ -20,7 +20,8 @@ from torch._inductor import config as inductor_config
 from torch.nn.attention.flex_attention import create_block_mask
 
 
-LEARNING_RATE = 3e-4
+# Below the example's, at which the loss has spikes whose timing a rounding error changes.
+LEARNING_RATE = 5e-5
 
 
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
