@@ -163,6 +163,21 @@ class TestOnDevice(TestCase):
             leaves=(*qkv, scale, bias),
         )
 
+    def test_tiny_float16_weights_under_a_scaled_loss(self, device):
+        def sink(score, b, h, i, j):
+            return score + 18 * (j == 0)
+
+        qkv = inputs(device, 64, 256)
+        cotangent = 1000 * torch.randn_like(qkv[0])
+
+        def key_gradient(out):
+            (grad,) = torch.autograd.grad(out, qkv[1], cotangent.to(out.dtype))
+            return grad[:, :, 1:].double()
+
+        actual = key_gradient(torch.compile(attend)(*qkv, sink)[0])
+        expected = key_gradient(dense_attention_with_lse(*qkv, None, sink)[0])
+        self.assertLess((actual - expected).norm(), 0.005 * expected.norm())
+
     def test_new_lengths_need_no_recompile(self, device):
         compiled = torch.compile(attend, dynamic=True)
         for step, lengths in enumerate([(900, 600), (1024, 1024), (257, 1500)]):
