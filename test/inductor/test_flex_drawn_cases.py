@@ -31,6 +31,18 @@ class TestDrawnOnCpu(TestCase):
     def test_eager(self, seed):
         check_case(draw_case(seed, small=True), "cpu", None)
 
+    def test_errors_in_float16_do_not_vanish(self):
+        case = dataclasses.replace(
+            draw_case(0, small=True),
+            q_length=100,
+            kv_length=100,
+            mask="causal",
+            training=True,
+        )
+        errors = check_case(case, "cpu", None)
+        for name in ("out", "dQ", "dK", "dV"):
+            self.assertTrue(1e-6 < errors[name] < 1e-3, errors)
+
     @parametrize("seed", range(CPU_CASES // 2))
     def test_interpreted_triton(self, seed):
         with interpreted_triton():

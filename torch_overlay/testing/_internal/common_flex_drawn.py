@@ -214,7 +214,7 @@ def _make_block_mask(case: Case, mask_mod: _Mod, device: str) -> BlockMask:
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
-    difference = (actual.detach() - expected.detach()).where(expected.isfinite(), 0.0)
+    difference = (actual.double() - expected.double()).where(expected.isfinite(), 0.0)
     return difference.square().mean().sqrt().item()
 
 
@@ -269,7 +269,9 @@ def check_case(
     if case.checkpointed:
         run = partial(checkpoint, run, use_reentrant=False)
     actual = run(*qkv)
-    q, k, v = (x[:, :, skipped:] for x in qkv)
+    # A gradient has the dtype of its leaf.
+    exact = [x.detach().double().requires_grad_(case.training) for x in qkv]
+    q, k, v = (x[:, :, skipped:] for x in exact)
     expected = dense_attention_with_lse(q, k, v, mask_mod, score_mod, case.scale)
     errors = {}
     for name, *pair in zip(("out", "logsumexp"), actual, expected):
@@ -279,10 +281,9 @@ def check_case(
         return errors
 
     cotangents = [torch.randn_like(x) for x in actual]
-    leaves = [*qkv, *learned]
-    grads = torch.autograd.grad(actual, leaves, cotangents)
+    grads = torch.autograd.grad(actual, qkv + learned, cotangents)
     wanted = torch.autograd.grad(
-        expected[: len(actual)], leaves, [x.double() for x in cotangents]
+        expected[: len(actual)], exact + learned, [x.double() for x in cotangents]
     )
     for name, grad, want in zip(("dQ", "dK", "dV", "dWeight"), grads, wanted):
         # An entry that sums many rows sums their rounding errors too, even if the rows cancel.
