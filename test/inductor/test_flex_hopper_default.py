@@ -101,6 +101,16 @@ class TestWithoutGpu(TestCase):
         self.assertIn("forward takes the Hopper kernel", log)
         self.assertRegex(log, "backward takes the Triton kernel.*multiprocessors idle")
 
+    def test_a_learned_capture_keeps_the_triton_backward(self):
+        qkv = [x.requires_grad_() for x in large_inputs()]
+        for is_learned in (False, True):
+            bias = torch.zeros(2048, requires_grad=is_learned)
+            kernels, log = self.choose(
+                qkv, lambda s, b, h, i, j, bias=bias: s + bias[j]
+            )
+            self.assertEqual(len(kernels), 1 if is_learned else 3, log)
+        self.assertRegex(log, "backward takes the Triton kernel.*needs a gradient")
+
     def test_other_calls_take_triton_and_say_why(self):
         q, k, v = large_inputs()
         for reason, qkv, options in [

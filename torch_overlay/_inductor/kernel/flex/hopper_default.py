@@ -71,6 +71,8 @@ def _objection(call: HopperCall, gradients: Sequence[ComputedBuffer]) -> str | N
         return too_small
     if not all(map(readable_by_tma, (call.query, call.key, call.value))):
         return "the query, key or value is not aligned to 16 bytes, or repeats its rows"
+    if len(gradients) > 1:
+        return "a captured tensor needs a gradient, which it finds less accurately"
     if ops := _unknown_ops([*call.mods, *gradients]):
         return f"it has not been tried with {ops} in a mask_mod or score_mod"
     return None
@@ -79,7 +81,7 @@ def _objection(call: HopperCall, gradients: Sequence[ComputedBuffer]) -> str | N
 def takes_hopper(
     call: HopperCall, backend: str, gradients: Sequence[ComputedBuffer] = ()
 ) -> bool:
-    """``gradients`` are the score_mod's, and are given for the backward."""
+    """``gradients`` are given for the backward: the score's, then the captured tensors'."""
     if backend == "AUTO":
         objection = _objection(call, gradients)
         reason = "it serves this call and is faster"
