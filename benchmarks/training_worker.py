@@ -20,10 +20,6 @@ from torch._inductor import config as inductor_config
 from torch.nn.attention.flex_attention import create_block_mask
 
 
-# Below the example's, at which the loss has spikes whose timing a rounding error changes.
-LEARNING_RATE = 5e-5
-
-
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -48,7 +44,9 @@ class Worker:
         self.builders: dict[str, Callable[..., Any]] = {"eager": document_mask}
         if compile_mask:
             self.builders["compiled"] = compiled_builder()
-        for step in (-2, -1):  # These compile, and leave the weights as they are.
+        self.first_weights = [x.detach().clone() for x in model.parameters()]
+        self.learning_rate = 0.0
+        for step in (-2, -1):  # These compile.
             self.trainer.step(*self.corpus.batch(step, 1), learning_rate=0.0)
         torch.cuda.empty_cache()
 
@@ -67,12 +65,19 @@ class Worker:
         torch.cuda.empty_cache()
         return name, times[name]
 
+    def restart(self, learning_rate: str, nudge: str) -> None:
+        """Goes back to the first weights, each changed by about ``nudge`` of itself."""
+        self.learning_rate, self.step = float(learning_rate), 0
+        self.trainer.optimizer.state.clear()
+        for param, first in zip(self.trainer.model.parameters(), self.first_weights):
+            param.detach().copy_(first * (1 + float(nudge) * torch.randn_like(first)))
+
     def train(self, steps: str) -> list[tuple[float, float]]:
         return [timed(self._take_step) for _ in range(int(steps))]
 
     def _take_step(self) -> float:
         self.step += 1
-        rate = warmed_up(LEARNING_RATE, self.step)
+        rate = warmed_up(self.learning_rate, self.step)
         return self.trainer.step(*self.corpus.batch(self.step, 1), rate).item()
 
 
