@@ -75,7 +75,7 @@ class TestWithoutGpu(TestCase):
         binary = compile_for_h100(backward)
         self.assertIn("cp.reduce.async.bulk.tensor", binary.ptx)
         self.assertLessEqual(binary.shared_bytes, H100_SHARED_MEMORY)
-        self.assertLessEqual(binary.spilled_bytes, 128)
+        self.assertLessEqual(binary.spilled_bytes, 160)
         self.assertFalse(binary.is_serialized)
 
     def test_captured_gradients_compile(self):

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+import flexfork
 from flexfork.files import write_tree
 from flexfork.stamp import Stamp, STAMP_PATH
 
@@ -67,7 +68,11 @@ def test_patches(box):
 def test_torch_that_is_broken_or_absent(box):
     (box.site / "torch/__init__.py").write_text("raise OSError('no libcudart')\n")
     assert "fails to start (OSError: no libcudart)" in box.fails("doctor")
-    env = {**box.env, "PYTHONPATH": box.env["PYTHONPATH"].partition(":")[2]}
+    # An installed flexfork lies beside the real torch.
+    alone = box.tmp / "alone"
+    alone.mkdir()
+    (alone / "flexfork").symlink_to(flexfork.__path__[0])
+    env = {**box.env, "PYTHONPATH": str(alone)}
     command = [sys.executable, "-S", "-m", "flexfork", "doctor"]
     output = subprocess.check_output(command, cwd=box.tmp, env=env, text=True)
     assert "torch is not installed" in output

@@ -116,4 +116,4 @@ def test_the_table_replaces_only_what_lies_between_its_markers(benchmark_module)
 )
 def test_loss_curves_are_compared_by_their_means(benchmark_module, last, agree):
     compare = benchmark_module("training").compare_losses
-    assert compare([2.0] * 40, [2.0] * 39 + [last]) == agree
+    assert compare([2.0] * 40, [2.0] * 39 + [last], nudged=[3.0] * 40) == agree
