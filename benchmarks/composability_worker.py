@@ -29,6 +29,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.attention.flex_attention as flex
 import torch.nn.functional as F
+from torch._inductor import config as inductor_config
 from torch.distributed.tensor import DTensor, experimental
 from torch.multiprocessing.spawn import ProcessException
 
@@ -123,6 +124,8 @@ def check_cells(device: str, cells: list[str], args: Any, folder: Path) -> None:
     """Runs on every rank, and appends each cell's result to a file."""
     warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+    # Ranks that share a GPU would time their kernels between each other's turns.
+    inductor_config.triton.autotune_pointwise = False
     steps = torch.load(folder / "reference")
     if args.stock and device == "cpu":
         mock.patch.object(flex, "_validate_device", lambda *_: None).start()

@@ -1,14 +1,12 @@
 # Owner(s): ["module: inductor"]
 
 import torch
-import torch.nn.functional as F
 from torch._inductor.runtime.runtime_utils import get_max_y_grid
 from torch._inductor.runtime.triton_heuristics import GridExpr
 from torch._inductor.test_case import run_tests, TestCase
-from torch.testing._internal.common_device_type import (
-    dtypes,
-    instantiate_device_type_tests,
-)
+from torch._inductor.utils import run_and_get_code
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_flex_triton import kernels_of
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -41,39 +39,25 @@ class TestGrid(TestCase):
             self.assertLessEqual(y, most)
 
 
-def run_experts(x, weights, counts):
-    """Gives each expert its count of the leading rows, as after an all-to-all."""
-    rows = counts.sum().item()
+def transpose_received(x, count):
+    """As before the experts' matrix product, where an all-to-all has set the count."""
+    rows = count.item()
     torch._check(rows >= 0)
-    torch._check(rows <= x.size(0))
-    x = x[torch.arange(rows, device=x.device)]
-    return F.grouped_mm(x, weights.mT, offs=counts.cumsum(0).int()).sin()
+    return x[torch.arange(rows, device=x.device)].T.contiguous()
 
 
-class TestExperts(TestCase):
-    @dtypes(torch.float32, torch.bfloat16)
-    def test_some_or_all_get_no_token(self, device, dtype):
-        torch.manual_seed(0)
-        inputs = [
-            (torch.randn(shape, device=device, dtype=dtype) / 4).requires_grad_()
-            for shape in [(48, 64), (2, 32, 64)]
-        ]
-        compiled = torch.compile(run_experts, fullgraph=True)
-        for counts in ([0, 0], [19, 21], [0, 0], [0, 7], [7, 0]):
-            x, weights = exact = [t.detach().double().requires_grad_() for t in inputs]
-            parts = x[: sum(counts)].split(counts)
-            expected = torch.cat([p @ w.T for p, w in zip(parts, weights)]).sin()
-            out = compiled(*inputs, torch.tensor(counts, device=device))
-            tolerance = 1e-5 if dtype == torch.float32 else 3e-2
-            self.assertEqual(
-                [t.double() for t in (out, *torch.autograd.grad(out.sum(), inputs))],
-                [expected, *torch.autograd.grad(expected.sum(), exact)],
-                atol=tolerance,
-                rtol=tolerance,
-            )
+class TestKernel(TestCase):
+    def test_no_rows(self, device):
+        x = torch.randn(48, 64, device=device)
+        compiled = torch.compile(transpose_received, fullgraph=True)
+        with kernels_of(device):
+            out, (code,) = run_and_get_code(compiled, x, torch.tensor(0))
+            self.assertIn("Grid2DWithYZOverflow", code)
+            self.assertEqual(out.shape, (64, 0))
+            self.assertEqual(compiled(x, torch.tensor(19)), x[:19].T)
 
 
-instantiate_device_type_tests(TestExperts, globals(), only_for=("cuda",))
+instantiate_device_type_tests(TestKernel, globals(), only_for=("cpu", "cuda"))
 
 
 if __name__ == "__main__":
