@@ -29,6 +29,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.attention.flex_attention as flex
 import torch.nn.functional as F
+from torch._C._distributed_c10d import _get_work_registry_size
 from torch._inductor import config as inductor_config
 from torch.distributed.tensor import DTensor, experimental
 from torch.multiprocessing.spawn import ProcessException
@@ -110,6 +111,8 @@ def check_cell(
         for number, step in enumerate(steps, 1)
         for name, error in errors_of_step(trainer, step).items()
     ]
+    if leaked := _get_work_registry_size():
+        raise RuntimeError(f"nothing waited for {leaked} of the collectives")
     of_ranks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(of_ranks, own)
     errors = list(itertools.chain(*of_ranks))

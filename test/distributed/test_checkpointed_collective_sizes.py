@@ -2,10 +2,11 @@
 
 from functools import partial
 
+from functorch.compile import min_cut_rematerialization_partition
+
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from functorch.compile import min_cut_rematerialization_partition
 from torch._C._distributed_c10d import _get_work_registry_size
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.test_case import run_tests, TestCase

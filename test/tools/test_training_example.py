@@ -89,9 +89,16 @@ def apply_checkpointing(model):
 
 def apply_expert_parallelism(model, mesh):  # Skips the experts' sum over the ranks.
     pass
+
+def apply_tensor_parallelism(model, mesh):
+    torch.ops._c10d_functional.all_reduce(torch.ones(1), "sum", mesh.get_group().group_name)
 """
         )
-    results = verdicts(["compiled", "checkpointing", "ep"], examples)
+    results = verdicts(["compiled", "checkpointing", "ep", "tp"], examples)
+    assert results["tp"] == [
+        "error",
+        "RuntimeError: nothing waited for 1 of the collectives",
+    ]
     assert results["compiled"] == ["error", "KeyError: 'planted'"]
     assert results["checkpointing"][0] == results["ep"][0] == "wrong"
     assert results["checkpointing"][1].startswith("head.weight is off by 1.0e-03")
