@@ -24,34 +24,20 @@ TORCH = {
     "torch-1.0.0.dist-info/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
 }
 SERIES = """
-format = 1
+format = 2
 release = 1
 bases = ["1.0.0"]
 default_base = "1.0.0"
 
-[[patch]]
-name = "first"
-summary = "Change f0"
-why = "It was wrong."
-upstream = "Not submitted"
-overlay = ["extra.py"]
-tests = ["test_first.py"]
-
-[[patch]]
-name = "second"
-summary = "Change f0 again"
-why = "It was still wrong."
-upstream = "Not submitted"
-needs = ["first"]
-tests = ["test_second.py"]
-
-[[patch]]
-name = "third"
-summary = "Change f6"
-why = "It was wrong too."
-upstream = "Not submitted"
-tests = ["test_third.py"]
+[[group]]
+patches = ["first", "second", "third"]
 """
+# Each patch's message, and the keys that only it has.
+PATCHES = {
+    "first": ("Change f0\n\nIt was wrong.\n", 'overlay = ["extra.py"]\n'),
+    "second": ("Change f0 again\n\nIt was still wrong.\n", 'needs = ["first"]\n'),
+    "third": ("Change f6\n\nIt was wrong too.\n", ""),
+}
 # Each patch's edit, and what its test asserts.
 EDITS = {
     "first": ("return 0", "return 10", "f0() >= 10"),
@@ -130,6 +116,15 @@ class Sandbox:
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
 
+    def write_patch(self, name, message, keys):
+        keys = f'upstream = "Not submitted"\ntests = ["test_{name}.py"]\n{keys}'
+        files = {"message.txt": message.encode(), "patch.toml": keys.encode()}
+        write_tree(self.project / "patches" / name, files)
+
+    def declare(self, patch, line):
+        with (self.project / "patches" / patch / "patch.toml").open("a") as file:
+            file.write(f"{line}\n")
+
     def commit(self, subject):
         git = [
             "git",
@@ -155,6 +150,8 @@ def pristine_sandbox(tmp_path_factory):
             f"from torch.core import *\ndef test_it(): assert {claim}\n"
         )
     write_tree(box.project, {name: text.encode() for name, text in files.items()})
+    for name, (message, keys) in PATCHES.items():
+        box.write_patch(name, message, keys)
     box.run("edit")
     for name, (old, new, _) in EDITS.items():
         box.replace(box.workspace / "torch/core.py", old, new)

@@ -3,12 +3,12 @@ import subprocess
 
 import pytest
 
-from flexfork.conventions import convention_faults
-from flexfork.description import description, docs_section
 from flexfork.files import write_tree
 from flexfork.git import create_repository, git, git_text
 from flexfork.series_file import find_series
 from flexfork.upstream import require_installed
+from flexfork.upstreaming.conventions import convention_faults
+from flexfork.upstreaming.description import description, docs_section
 
 
 TEST = """\
@@ -26,7 +26,6 @@ class TestCore(TestCase):
 if __name__ == "__main__":
     run_tests()
 """
-THIRD = 'tests = ["test_third.py"]'
 
 
 def upstream_style_test(box, name, expression, value):
@@ -62,11 +61,9 @@ def test_needs_that_share_context_still_apply(box):
     box.replace(box.workspace / "torch/core.py", "def f1():", "def f1(x=0):")
     box.commit("fixup! third")
     box.run("refresh")
-    with (box.project / "patches/series.toml").open("a") as series:
-        series.write(
-            '[[patch]]\nname = "all"\nsummary = "s"\nwhy = "w"\nupstream = "u"\n'
-            'edits_upstream = false\nneeds = ["second", "third"]\ntests = ["test_all.py"]\n'
-        )
+    box.replace("patches/series.toml", '"third"', '"third", "all"')
+    keys = 'edits_upstream = false\ntest_needs = ["second", "third"]'
+    box.write_patch("all", "Test all\n\nThey may clash.", keys)
     upstream_style_test(box, "all", "torch.core.f1(0)", 1)
     box.run("export", "all", "-o", "out")
     core = (applied(box, box.project / "out") / "torch/core.py").read_text()
@@ -88,8 +85,8 @@ def test_description_draws_on_the_series_the_tests_and_the_docs(box):
     upstream_style_test(box, "third", "torch.core.f6()", 60)
     page = "# Speed\n\n## Cost of f6\n\n3 ms, by `flexfork run -- python t.py`.\n\n## Rest\n\n9 ms\n"
     write_tree(box.project, {"docs/speed.md": page.encode()})
-    keys = 'compatibility = "f6 grows."\nfigures = ["speed.md#cost-of-f6"]'
-    box.replace("patches/series.toml", THIRD, f"{THIRD}\n{keys}")
+    box.declare("third", 'figures = ["speed.md#cost-of-f6"]')
+    box.replace("patches/third/message.txt", "too.", "too.\n\nCompatibility: f6 grows.")
     box.run("export", "third", "-o", "out")
     text = (box.project / "out/DESCRIPTION.md").read_text()
     for part in (
@@ -106,8 +103,9 @@ def test_description_draws_on_the_series_the_tests_and_the_docs(box):
 
 def test_default_is_the_newest_base_that_lacks_the_fix(box):
     box.replace("patches/series.toml", '["1.0.0"]', '["1.0.0", "1.10.0", "1.2.0"]')
-    box.replace("patches/series.toml", THIRD, f'{THIRD}\nfixed_upstream = ["1.10.0"]')
-    shutil.copytree(box.project / "patches/1.0.0", box.project / "patches/1.2.0")
+    box.declare("third", 'fixed_upstream = ["1.10.0"]')
+    folder = box.project / "patches/third"
+    shutil.copy(folder / "1.0.0.patch", folder / "1.2.0.patch")
     (box.site / "torch/version.py").write_text("__version__ = '1.2.0'\n")
     assert "PyTorch v1.2.0" in box.run("export", "third", "-o", "out")
     message = box.fails("export", "third", "--base", "1.10.0", "-o", "other")
@@ -120,7 +118,7 @@ def test_bad_input_writes_nothing(box):
     assert "not an empty folder" in box.fails("export", "third", "-o", "test")
     box.replace("torch_overlay/extra.py", "VALUE", "FLEXFORK")
     assert "FLEXFORK = 1" in box.fails("export", "second", "-o", "dist")
-    box.replace("patches/series.toml", THIRD, f'{THIRD}\nreproduction = "test_lost"')
+    box.declare("third", 'reproduction = "test_lost"')
     assert "no test test_lost" in box.fails("export", "third", "-o", "dist")
 
 
@@ -135,7 +133,7 @@ def test_bad_input_writes_nothing(box):
 )
 def test_breaches_of_pytorch_s_conventions_are_pointed_out(box, module, text, remedy):
     upstream_style_test(box, "first", "torch.core.f0()", 10)
-    box.replace("patches/series.toml", "extra.py", module)
+    box.replace("patches/first/patch.toml", "extra.py", module)
     write_tree(box.project / "torch_overlay", {module: text.encode()})
     command = ("export", "first", "-o", "out", "--author", "A <a@example.invalid>")
     (warning,) = (
@@ -151,7 +149,7 @@ def test_verify_finds_a_missing_need_and_an_idle_file(box):
     assert "FAILED: first: `python test/test_first.py` runs no test" in verdicts
     assert "ok: second: 1 passed" in verdicts
     assert "FAILED: third: `python test/test_third.py` fails" in verdicts
-    box.replace("patches/series.toml", THIRD, f'{THIRD}\nneeds = ["second"]')
+    box.declare("third", 'test_needs = ["second"]')
     assert box.run("verify", "third") == "ok: third: 1 passed\n"
 
 

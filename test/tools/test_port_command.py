@@ -35,10 +35,10 @@ def test_port_merges_what_apply_would_refuse_and_can_become_a_base(box, release)
 
     assert "Add that to bases" in box.fails("refresh", "--workspace", PORT)
     box.replace("patches/series.toml", '["1.0.0"]', '["1.0.0", "1.1.0"]')
-    box.replace("patches/series.toml", '"third"', '"third"\nfixed_upstream = ["1.1.0"]')
+    box.declare("third", 'fixed_upstream = ["1.1.0"]')
     assert box.run("refresh", "--base", "1.1.0").split()[1::2] == [
-        "patches/1.1.0/first.patch",
-        "patches/1.1.0/second.patch",
+        "patches/first/1.1.0.patch",
+        "patches/second/1.1.0.patch",
     ]
     write_tree(box.site, files)
     script = "from torch.moved import *; print(f0(), f6())"

@@ -68,7 +68,7 @@ def test_cmake_patches_a_copy_and_drives_the_build(tmp_path):
     cmake("--build", build)
 
     wheel = zipfile.ZipFile(
-        build / f"dist/torch-{stock.base()}+flexfork.1-py3-none-any.whl"
+        build / f"dist/torch-{stock.base()}+flexfork.{series.release}-py3-none-any.whl"
     )
     assert wheel.read("generator") == b"Ninja"
     assert b"register_block_mask" in wheel.read("torch/nn/attention/flex_attention.py")

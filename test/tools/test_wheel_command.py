@@ -88,10 +88,10 @@ def test_damaged_wheel_is_refused(box):
 
 
 def test_patch_that_does_not_apply(box):
-    box.replace("patches/1.0.0/third.patch", "-    return 6", "-    return 66")
+    box.replace("patches/third/1.0.0.patch", "-    return 6", "-    return 66")
     assert "patch third does not apply" in box.fails("wheel", "--installed")
-    (box.project / "patches/1.0.0/third.patch").unlink()
-    assert "third.patch is missing" in box.fails("wheel", "--installed")
+    (box.project / "patches/third/1.0.0.patch").unlink()
+    assert "third/1.0.0.patch is missing" in box.fails("wheel", "--installed")
 
 
 def test_missing_git(box):

@@ -26,7 +26,7 @@ def test_a_change_rewrites_only_its_own_patch(box):
     box.replace(CORE, "return 20", "x = 30\n    return x")
     assert box.values("--edited") == ["30", "60"]
     box.commit("fixup! second")
-    assert box.run("refresh").split() == ["Wrote", "patches/1.0.0/second.patch"]
+    assert box.run("refresh").split() == ["Wrote", "patches/second/1.0.0.patch"]
     assert box.values() == ["30", "60"]
 
 
@@ -62,7 +62,7 @@ def test_new_file_needs_an_owner(box):
     (box.workspace / "torch/new.py").write_text("NEW = 1\n")
     box.commit("fixup! first")
     assert "adds torch/new.py" in box.fails("refresh")
-    box.replace("patches/series.toml", '"extra.py"', '"extra.py", "new.py"')
+    box.replace("patches/first/patch.toml", '"extra.py"', '"extra.py", "new.py"')
     assert "torch_overlay/new.py" in box.run("refresh")
 
 
@@ -76,9 +76,9 @@ def test_undeclared_need_is_reported(box):
 
 def test_check_finds_orphans_and_diffs_edited_by_hand(box):
     box.run("check")
-    box.replace("patches/1.0.0/third.patch", "return 60", "return 61")
-    assert "third.patch changes under" in box.run("check", status=1)
-    orphans = ["patches/1.0.0/lost.patch", "torch_overlay/lost.py", "test/test_lost.py"]
+    box.replace("patches/third/1.0.0.patch", "return 60", "return 61")
+    assert "third/1.0.0.patch changes under" in box.run("check", status=1)
+    orphans = ["patches/third/lost.patch", "torch_overlay/lost.py", "test/test_lost.py"]
     for orphan in orphans:
         (box.project / orphan).touch()
     output = box.run("check", status=1)
@@ -89,13 +89,13 @@ def test_refresh_keeps_the_catalogue_current_and_check_only_says_so(box):
     page = box.project / "docs/catalogue.md"
     box.run("catalogue")
     assert (
-        "(../patches/1.0.0/second.patch) | Change f0 again | first |"
+        "(../patches/second/1.0.0.patch) | Change f0 again | first |"
         in page.read_text()
     )
     box.replace(
         "patches/series.toml",
-        '[[patch]]\nname = "third"',
-        '# Late\n\n[[patch]]\nname = "third"',
+        ', "third"]',
+        ']\n[[group]]\ntitle = "Late"\npatches = ["third"]',
     )
     check = box.start("check")
     assert "out of date" in check.communicate()[1] and check.returncode == 0

@@ -29,7 +29,7 @@ _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "PATCH",
         "nargs": "+",
         "action": "extend",
-        "help": "only these patches, and what they need",
+        "help": "only these patches, and what their code needs",
     },
     "--workspace": {"metavar": "DIR", "type": Path, "help": "default: .workspace/V"},
 }

@@ -7,14 +7,34 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from flexfork import workspace
-from flexfork.catalogue import CATALOGUE, catalogue_is_stale, write_catalogue
-from flexfork.check import ownership_faults, round_trip_faults
-from flexfork.conventions import convention_faults
-from flexfork.description import docs_section
-from flexfork.doctor import diagnose
+from flexfork.building.doctor import diagnose
+from flexfork.building.source import patch_checkout
+from flexfork.building.wheel import build_wheel
+from flexfork.building.wheel_source import (
+    download_wheel,
+    InstalledWheel,
+    open_wheel,
+    WheelSource,
+)
 from flexfork.errors import FlexforkError
-from flexfork.export import (
+from flexfork.maintaining import workspace
+from flexfork.maintaining.catalogue import (
+    CATALOGUE,
+    catalogue_is_stale,
+    write_catalogue,
+)
+from flexfork.maintaining.check import ownership_faults, round_trip_faults
+from flexfork.maintaining.port import continue_port, is_port, port_report, start_port
+from flexfork.maintaining.refresh import refresh
+from flexfork.maintaining.stock import few_stock_files, open_origin, stock_files
+from flexfork.patching import patched_package
+from flexfork.series import Patch, Series
+from flexfork.testing.prove import prove, Verdict
+from flexfork.testing.suites import run_suites
+from flexfork.upstream import find_installed, require_installed
+from flexfork.upstreaming.conventions import convention_faults
+from flexfork.upstreaming.description import docs_section
+from flexfork.upstreaming.export import (
     configured_author,
     DESCRIPTION_FILE,
     export,
@@ -22,24 +42,8 @@ from flexfork.export import (
     NO_AUTHOR,
     require_exportable,
 )
-from flexfork.patching import patched_package
-from flexfork.port import continue_port, is_port, port_report, start_port
-from flexfork.prove import prove, Verdict
-from flexfork.refresh import refresh
-from flexfork.series import Patch, Series
-from flexfork.source import patch_checkout
-from flexfork.stock import few_stock_files, open_origin, stock_files
-from flexfork.suites import run_suites
-from flexfork.upstream import find_installed, require_installed
-from flexfork.verify import verify
+from flexfork.upstreaming.verify import verify
 from flexfork.view import environment, patched_view, run_to_end
-from flexfork.wheel import build_wheel
-from flexfork.wheel_source import (
-    download_wheel,
-    InstalledWheel,
-    open_wheel,
-    WheelSource,
-)
 
 
 def wheel_command(series: Series, args: Namespace) -> int:
@@ -89,8 +93,13 @@ def list_command(series: Series, args: Namespace) -> int:
         details.append(
             ", ".join(f"{base}: {series.state(patch, base)}" for base in series.bases)
         )
-        if patch.needs:
-            details.append(f"needs {', '.join(patch.needs)}")
+        for label, names in (
+            ("needs", patch.needs),
+            ("its tests need", patch.test_needs),
+            ("also named", patch.aliases),
+        ):
+            if names:
+                details.append(f"{label} {', '.join(names)}")
         if args.verbose:
             details += [f"upstream: {patch.upstream}", "", patch.why.strip(), ""]
         print(patch.name, textwrap.indent("\n".join(details), "    "), sep="\n")

@@ -19,9 +19,7 @@ class GitError(FlexforkError):
     pass
 
 
-def git(
-    folder: Path, *args: str, stdin: bytes = b"", index: Path | None = None
-) -> bytes:
+def git(folder: Path, *args: str, stdin: bytes = b"") -> bytes:
     if shutil.which("git") is None:
         raise FlexforkError("git is not on PATH. Install git: it applies the patches.")
     env = {
@@ -40,8 +38,6 @@ def git(
             f"GIT_{role}_NAME": "flexfork",
             f"GIT_{role}_EMAIL": "flexfork@localhost",
         }
-    if index is not None:
-        env["GIT_INDEX_FILE"] = str(index)
     done = subprocess.run(
         ["git", *args], cwd=folder, env=env, input=stdin, capture_output=True
     )
@@ -55,8 +51,8 @@ def git(
     return done.stdout
 
 
-def git_text(folder: Path, *args: str, index: Path | None = None) -> str:
-    return git(folder, *args, index=index).decode().strip()
+def git_text(folder: Path, *args: str) -> str:
+    return git(folder, *args).decode().strip()
 
 
 def create_repository(

@@ -1,12 +1,13 @@
 """Applies patches to upstream's files, in memory as far as the caller can tell."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from flexfork.errors import FlexforkError
 from flexfork.files import scratch_folder, stays_inside, write_tree
 from flexfork.git import APPLY, blob_id, git, GitError
+from flexfork.merging import merge
 from flexfork.series import Patch, Series
 from flexfork.stamp import labelled_version_module, Stamp, STAMP_PATH, VERSION_PATH
 from flexfork.upstream import Upstream
@@ -61,13 +62,9 @@ def patched_files(
 ) -> dict[str, bytes]:
     """Every file below `torch/` that the patches change or add, with the stamp."""
     base = upstream.require_stock(series)
-    files = pristine_inputs(series, upstream, patches)
-    with scratch_folder() as folder:
-        write_tree(folder, files)
-        for patch in patches:
-            apply_diff(series, patch, base, folder)
-        files = {name: (folder / name).read_bytes() for name in files}
-
+    files = with_diffs(
+        series, patches, base, pristine_inputs(series, upstream, patches)
+    )
     for patch in patches:
         for name, source in patch.modules(base).items():
             if upstream.read(name) is not None:
@@ -75,7 +72,8 @@ def patched_files(
                     f"{source} would replace upstream's {name}. Rename it, or edit that file."
                 )
             files[name] = series.read(source)
-    files[STAMP_PATH] = Stamp.of([patch.name for patch in patches], files).source()
+    names = [name for patch in patches for name in patch.names]
+    files[STAMP_PATH] = Stamp.of(names, files).source()
     return files
 
 
@@ -90,13 +88,51 @@ def patched_package(
     return files
 
 
-def apply_diff(series: Series, patch: Patch, base: str, folder: Path) -> None:
+def with_diffs(
+    series: Series, patches: Sequence[Patch], base: str, pristine: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """The `pristine` files after those patches' diffs."""
+    with scratch_folder() as folder:
+        write_tree(folder, pristine)
+        for patch in patches:
+            apply_diff(series, patch, base, folder, pristine)
+        return {name: (folder / name).read_bytes() for name in pristine}
+
+
+def apply_diff(
+    series: Series,
+    patch: Patch,
+    base: str,
+    folder: Path,
+    pristine: Mapping[str, bytes] | None = None,
+) -> None:
+    """With the `pristine` files, a diff that other patches have disturbed is merged."""
     if not patch.has_diff(base):
         return
+    path = patch.diff_path(base)
     try:
-        git(folder, *APPLY, stdin=series.read(patch.diff_path(base)))
+        try:
+            git(folder, *APPLY, stdin=series.read(path))
+        except GitError:
+            if pristine is None:
+                raise
+            before = with_diffs(series, series.select(patch.needs), base, pristine)
+            _merge_diff(series.read(path), path, before, folder)
     except GitError as error:
         raise FlexforkError(
             f"patch {patch.name} does not apply to torch {base} ({error}). Restore "
-            f"{patch.diff_path(base)} from git, or list the patch that it overlaps in its needs."
+            f"{path} from git, or list the patch that it overlaps in its needs."
         ) from None
+
+
+def _merge_diff(
+    diff: bytes, diff_path: str, before: Mapping[str, bytes], folder: Path
+) -> None:
+    """Makes in the folder's files the changes that the diff makes in `before`."""
+    names = files_edited_by(diff, diff_path)
+    with scratch_folder() as after:
+        write_tree(after, {name: before[name] for name in names})
+        git(after, *APPLY, stdin=diff)
+        for name in names:
+            ours, theirs = ((tree / name).read_bytes() for tree in (folder, after))
+            (folder / name).write_bytes(merge(name, ours, before[name], theirs))

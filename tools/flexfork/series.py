@@ -9,6 +9,9 @@ from flexfork.files import read_lf
 
 
 SERIES_FILE = "patches/series.toml"
+# In each patch's folder.
+METADATA_FILE = "patch.toml"
+MESSAGE_FILE = "message.txt"
 
 
 def release_number(version: str) -> tuple[int, ...]:
@@ -29,6 +32,22 @@ class Patch:
     reproduction: str = ""
     compatibility: str = ""
     figures: tuple[str, ...] = ()
+    test_needs: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    group: str = ""
+    has_folder: bool = True  # False in format 1
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.aliases
+
+    @property
+    def metadata_path(self) -> str:
+        return self._path(METADATA_FILE, SERIES_FILE)
+
+    @property
+    def message_path(self) -> str:
+        return self._path(MESSAGE_FILE, SERIES_FILE)
 
     @property
     def is_test_code(self) -> bool:
@@ -37,7 +56,10 @@ class Patch:
         )
 
     def diff_path(self, base: str) -> str:
-        return f"patches/{base}/{self.name}.patch"
+        return self._path(f"{base}.patch", f"patches/{base}/{self.name}.patch")
+
+    def _path(self, file: str, in_format_1: str) -> str:
+        return f"patches/{self.name}/{file}" if self.has_folder else in_format_1
 
     def has_diff(self, base: str) -> bool:
         return self.edits_upstream and base not in self.fixed_upstream
@@ -71,25 +93,35 @@ class Series:
 
     def named(self, name: str) -> Patch:
         for patch in self.patches:
-            if patch.name == name:
+            if name in patch.names:
                 return patch
         raise FlexforkError(
             f"there is no patch named {name!r}. `flexfork list` shows them all."
         )
 
     def select(self, names: Iterable[str] | None = None) -> list[Patch]:
-        """The named patches and all that they need, in series order; all for None."""
+        """The named patches and what their code needs, in series order; all for None."""
         if names is None:
             return list(self.patches)
         wanted = {self.named(name).name for name in names}
         for patch in reversed(self.patches):
             if patch.name in wanted:
-                wanted.update(patch.needs)
+                wanted.update(self.named(need).name for need in patch.needs)
         return [patch for patch in self.patches if patch.name in wanted]
 
+    def tested_with(self, patches: Iterable[Patch]) -> list[Patch]:
+        """The least that must be applied for the tests of these patches to run."""
+        return self.select(name for p in patches for name in (p.name, *p.test_needs))
+
     def stack(self, patch: Patch, base: str) -> list[Patch]:
-        """What goes upstream with a patch: its needs, less those that the base has."""
-        return [p for p in self.select([patch.name]) if base not in p.fixed_upstream]
+        """What goes upstream with a patch, so that the tests of every mail can run."""
+        stack = [patch]
+        while True:
+            needed = self.tested_with(stack)
+            needed = [p for p in needed if base not in p.fixed_upstream]
+            if needed == stack:
+                return stack
+            stack = needed
 
     def open_bases(self, patch: Patch) -> list[str]:
         """The bases in which upstream has not fixed it, newest first."""
@@ -109,7 +141,7 @@ class Series:
     def read(self, path: str) -> bytes:
         if not (self.root / path).is_file():
             raise FlexforkError(
-                f"{path} is missing, but {SERIES_FILE} calls for it. "
+                f"{path} is missing, but the series calls for it. "
                 "Restore it, or make it with `flexfork edit` and `flexfork refresh`."
             )
         return read_lf(self.root / path)

@@ -1,6 +1,5 @@
-"""Finds, reads and validates series.toml."""
+"""Finds, reads and validates series.toml and the patches' folders."""
 
-import difflib
 import re
 import tomllib
 from pathlib import Path
@@ -8,44 +7,31 @@ from typing import Any
 
 from flexfork.errors import FlexforkError
 from flexfork.files import stays_inside
-from flexfork.series import Patch, Series, SERIES_FILE
+from flexfork.series import MESSAGE_FILE, METADATA_FILE, Patch, Series, SERIES_FILE
+from flexfork.toml_tables import checked, Mistake, reading
 
 
-FORMAT = 1
+FORMAT = 2
 
-_TYPE_NAMES = {
-    bool: "true or false",
-    dict: "a list of [[patch]] tables",
-    int: "a whole number",
-    list: "a list of strings",
-    str: "a string that is not empty",
-}
 _SERIES_KEYS: dict[str, type] = {
     "format": int,
     "release": int,
     "bases": list,
     "default_base": str,
 }
-_PATCH_KEYS: dict[str, type] = {
-    "name": str,
-    "summary": str,
-    "why": str,
-    "upstream": str,
-    "tests": list,
-}
+_PATCH_KEYS: dict[str, type] = {"upstream": str, "tests": list}
 _OPTIONAL_PATCH_KEYS: dict[str, type] = {
+    "aliases": list,
     "needs": list,
+    "test_needs": list,
     "overlay": list,
     "fixed_upstream": list,
     "edits_upstream": bool,
     "reproduction": str,
-    "compatibility": str,
     "figures": list,
 }
-
-
-class _Mistake(Exception):
-    pass
+# In format 1, a comment that stands alone above a patch is the title of a group.
+_FORMAT_1_TITLE = re.compile(r'\n\n# (.+)\n\n\[\[patch\]\]\nname = "(.+)"')
 
 
 def find_series() -> Series:
@@ -65,106 +51,136 @@ def find_series() -> Series:
 
 
 def load_series(root: Path) -> Series:
-    try:
-        return _parse(root, tomllib.loads((root / SERIES_FILE).read_text("utf-8-sig")))
-    except (_Mistake, tomllib.TOMLDecodeError) as mistake:
-        raise FlexforkError(f"{root / SERIES_FILE}: {mistake}") from None
-    except UnicodeDecodeError:
-        raise FlexforkError(
-            f"{root / SERIES_FILE} is not UTF-8. Save it as UTF-8."
-        ) from None
-
-
-def _has_type(value: Any, kind: type) -> bool:
-    if kind in (list, dict):
-        item_type = str if kind is list else dict
-        return type(value) is list and all(type(item) is item_type for item in value)
-    return type(value) is kind and bool(str(value).strip())
-
-
-def _check_keys(
-    table: dict[str, Any],
-    required: dict[str, type],
-    optional: dict[str, type],
-    where: str,
-) -> None:
-    known = required | optional
-    for key, value in table.items():
-        if key not in known:
-            choices = difflib.get_close_matches(key, known, n=1) or list(known)
-            raise _Mistake(
-                f"{where} has the unknown key {key!r}. Use {' or '.join(choices)}."
+    with reading(root / SERIES_FILE) as text:
+        table = tomllib.loads(text)
+        version = table.get("format")
+        if type(version) is int and not 1 <= version <= FORMAT:
+            raise Mistake(
+                f"this flexfork reads formats 1 to {FORMAT}, not {version}. Upgrade it."
             )
-        if not _has_type(value, known[key]):
-            raise _Mistake(
-                f"in {where}, {key} must be {_TYPE_NAMES[known[key]]}, not {value!r}."
-            )
-        if known[key] is list and len(set(value)) < len(value):
-            raise _Mistake(f"in {where}, {key} has an entry twice. Remove one.")
-    for key, kind in required.items():
-        if key not in table:
-            raise _Mistake(f"{where} has no {key}. Add it, as {_TYPE_NAMES[kind]}.")
-
-
-def _parse(root: Path, table: dict[str, Any]) -> Series:
-    if type(table.get("format")) is int and table["format"] != FORMAT:
-        raise _Mistake(
-            f"this flexfork reads format {FORMAT}, not {table['format']}. Upgrade it."
-        )
-    _check_keys(table, _SERIES_KEYS, {"patch": dict}, "the top level")
-    bases = tuple(table["bases"])
-    for base in bases:
-        if not re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+", base):
-            raise _Mistake(f"the base {base!r} is not a release number such as 2.11.0.")
-    if table["default_base"] not in bases:
-        raise _Mistake(
-            f"default_base {table['default_base']!r} must be one of the bases."
-        )
-    if table["release"] < 1:
-        raise _Mistake("release must be 1 or more.")
-
-    patches: list[Patch] = []
-    for number, entry in enumerate(table.get("patch", []), start=1):
-        where = f"patch {entry.get('name', number)!r}"
-        _check_keys(entry, _PATCH_KEYS, _OPTIONAL_PATCH_KEYS, where)
-        fields: dict[str, Any] = {
-            k: tuple(v) if type(v) is list else v for k, v in entry.items()
-        }
-        patches.append(Patch(**fields))
-        _check_patch(patches[-1], patches[:-1], bases, where)
+        listing = "patch" if version == 1 else "group"
+        table = checked(table, _SERIES_KEYS, {listing: dict}, "the top level")
+        _check_releases(table)
+        bases, entries = table["bases"], table.get(listing, ())
+        if version == 1:
+            patches = _read_format_1(text, entries, bases)
+        else:
+            patches = _read_groups(root, entries, bases)
     return Series(root, table["release"], bases, table["default_base"], tuple(patches))
 
 
-def _check_patch(
-    patch: Patch, earlier: list[Patch], bases: tuple[str, ...], where: str
-) -> None:
-    names = {other.name for other in earlier}
-    if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", patch.name):
-        raise _Mistake(
-            f"{where} must be named with lower-case words joined by hyphens."
+def _check_releases(table: dict[str, Any]) -> None:
+    for base in table["bases"]:
+        if not re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+", base):
+            raise Mistake(f"the base {base!r} is not a release number such as 2.11.0.")
+    if table["default_base"] not in table["bases"]:
+        raise Mistake(
+            f"default_base {table['default_base']!r} must be one of the bases."
         )
-    if patch.name in names:
-        raise _Mistake(f"{where} is listed twice. Rename or remove one.")
+    if table["release"] < 1:
+        raise Mistake("release must be 1 or more.")
+
+
+def _read_groups(
+    root: Path, groups: tuple[dict[str, Any], ...], bases: tuple[str, ...]
+) -> list[Patch]:
+    patches: list[Patch] = []
+    for number, group in enumerate(groups, start=1):
+        where = f"group {group.get('title', number)!r}"
+        group = checked(group, {"patches": list}, {"title": str}, where)
+        for name in group["patches"]:
+            _check_name(name, patches)
+            folder = root / "patches" / name
+            for file in (METADATA_FILE, MESSAGE_FILE):
+                if not (folder / file).is_file():
+                    raise Mistake(
+                        f"patch {name!r} has no patches/{name}/{file}. "
+                        "Write it, or correct the name."
+                    )
+            with reading(folder / MESSAGE_FILE) as text:
+                message = _message_fields(text)
+            with reading(folder / METADATA_FILE) as text:
+                fields = checked(
+                    tomllib.loads(text),
+                    _PATCH_KEYS,
+                    _OPTIONAL_PATCH_KEYS,
+                    f"patch {name!r}",
+                )
+                patch = Patch(name, group=group.get("title", ""), **message, **fields)
+                _check_patch(patch, patches, bases)
+            patches.append(patch)
+    return patches
+
+
+def _message_fields(text: str) -> dict[str, Any]:
+    """As in a commit: a summary line, the reason, and last any `Compatibility:`."""
+    summary, *body = re.split(r"\n\s*\n", text.strip(), maxsplit=1)
+    why, *compatibility = re.split(r"(?im)^Compatibility:", "".join(body), maxsplit=1)
+    if "\n" in summary or not why.strip():
+        raise Mistake(
+            "write a summary of one line, an empty line, and why the patch exists."
+        )
+    return {
+        "summary": summary.strip(),
+        "why": why.strip(),
+        "compatibility": "".join(compatibility).strip(),
+    }
+
+
+def _read_format_1(
+    text: str, entries: tuple[dict[str, Any], ...], bases: tuple[str, ...]
+) -> list[Patch]:
+    """All metadata and messages are in series.toml, and the diffs in a folder a base."""
+    required = {"name": str, "summary": str, "why": str} | _PATCH_KEYS
+    optional = _OPTIONAL_PATCH_KEYS | {"compatibility": str}
+    titles = {name: title for title, name in _FORMAT_1_TITLE.findall(text)}
+    patches: list[Patch] = []
+    group = ""
+    for number, entry in enumerate(entries, start=1):
+        fields = checked(
+            entry, required, optional, f"patch {entry.get('name', number)!r}"
+        )
+        _check_name(fields["name"], patches)
+        group = titles.get(fields["name"], group)
+        patch = Patch(**fields, group=group, has_folder=False)
+        _check_patch(patch, patches, bases)
+        patches.append(patch)
+    return patches
+
+
+def _check_name(name: str, earlier: list[Patch]) -> None:
+    if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
+        raise Mistake(
+            f"patch {name!r} must be named with lower-case words joined by hyphens."
+        )
+    if any(name in other.names for other in earlier):
+        raise Mistake(f"patch {name!r} is listed twice. Rename or remove one.")
+
+
+def _check_patch(patch: Patch, earlier: list[Patch], bases: tuple[str, ...]) -> None:
+    where = f"patch {patch.name!r}"
+    for alias in patch.aliases:
+        _check_name(alias, earlier)
     if not patch.tests:
-        raise _Mistake(f"{where} has no tests. List at least one file below test/.")
-    for need in patch.needs:
-        if need not in names:
-            raise _Mistake(
+        raise Mistake(f"{where} has no tests. List at least one file below test/.")
+    for need in (*patch.needs, *patch.test_needs):
+        if not any(need in other.names for other in earlier):
+            raise Mistake(
                 f"{where} needs {need!r}, which must be a patch listed above it."
             )
     for base in patch.fixed_upstream:
         if base not in bases:
-            raise _Mistake(
+            raise Mistake(
                 f"{where} is fixed upstream in {base!r}, which is not one of the bases."
             )
     for key, folder in (("overlay", "torch_overlay"), ("tests", "test")):
         for path in getattr(patch, key):
             if not stays_inside(path):
-                raise _Mistake(
+                raise Mistake(
                     f"in {where}, {path!r} must be a plain path below {folder}/."
                 )
             for other in earlier:
                 if path in getattr(other, key):
-                    raise _Mistake(
+                    raise Mistake(
                         f"{where} and {other.name!r} both own {path}. Keep one owner."
                     )

@@ -1,0 +1,1 @@
+"""For users: a patched wheel or source tree, and what an installed torch has."""

@@ -1,0 +1,1 @@
+"""For maintainers of the series: workspaces, generated files and ports."""
