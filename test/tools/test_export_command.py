@@ -86,6 +86,10 @@ def test_description_draws_on_the_series_the_tests_and_the_docs(box):
     page = "# Speed\n\n## Cost of f6\n\n3 ms, by `flexfork run -- python t.py`.\n\n## Rest\n\n9 ms\n"
     write_tree(box.project, {"docs/speed.md": page.encode()})
     box.declare("third", 'figures = ["speed.md#cost-of-f6"]')
+    box.replace("patches/series.toml", '["1.0.0"]', '["1.0.0", "0.9.0"]')
+    changed = '[[upstream_tests]]\nfile = "test_core.py"\nchange = "Expect 60."\n'
+    box.declare("third", changed + 'test = "test_f6"')
+    box.declare("third", changed + 'test = "test_old"\nbases = ["0.9.0"]')
     box.replace("patches/third/message.txt", "too.", "too.\n\nCompatibility: f6 grows.")
     box.run("export", "third", "-o", "out")
     text = (box.project / "out/DESCRIPTION.md").read_text()
@@ -95,10 +99,11 @@ def test_description_draws_on_the_series_the_tests_and_the_docs(box):
         "python test/test_third.py -k test_value",
         "3 ms, by `python t.py`.",
         "f6 grows.",
+        "- `test_f6` in `test/test_core.py`: Expect 60.",
         "An AI model wrote",
     ):
         assert part in text
-    assert "9 ms" not in text
+    assert "9 ms" not in text and "test_old" not in text
 
 
 def test_default_is_the_newest_base_that_lacks_the_fix(box):

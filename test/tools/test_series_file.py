@@ -9,6 +9,7 @@ from flexfork.series_file import find_series, load_series
 SERIES, FIRST, SECOND = "series.toml", "first/patch.toml", "second/patch.toml"
 MESSAGE = "third/message.txt"
 NEEDS = 'needs = ["first"]'
+CHANGED = '[[upstream_tests]]\nfile = "a/test_b.py"\ntest = "test_c"\nchange = "d"\n'
 FORMAT_1 = """
 format = 1
 release = 1
@@ -66,6 +67,11 @@ def test_list(box):
         (SECOND, NEEDS, 'fixed_upstream = ["2.0.0"]', "not one of the bases"),
         (SECOND, 'upstream = "Not submitted"', "", "'second' has no upstream"),
         (SECOND, "test_second.py", "test_first.py", "both own test_first.py"),
+        (SECOND, NEEDS, CHANGED.replace("a/", "test/a/"), "a path below test/"),
+        (SECOND, NEEDS, CHANGED.replace("test_c", "C.test_c"), "a test function"),
+        (SECOND, NEEDS, CHANGED.replace('change = "d"', ""), "has no change"),
+        (SECOND, NEEDS, CHANGED + 'bases = ["2.0.0"]', "must list some of 1.0.0"),
+        (SECOND, NEEDS, CHANGED + "bases = []", "must list some of 1.0.0"),
         (FIRST, "extra.py", "../extra.py", "plain path below torch_overlay/"),
         (MESSAGE, "\n\n", "\n", "a summary of one line"),
         (MESSAGE, "It was", "Compatibility: it was", "why the patch exists"),

@@ -19,6 +19,16 @@ def release_number(version: str) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
+class UpstreamTest:
+    """One of PyTorch's own tests, which a patch makes fail on purpose."""
+
+    file: str  # below test/
+    test: str
+    change: str
+    bases: tuple[str, ...] = ()  # all, if empty
+
+
+@dataclass(frozen=True)
 class Patch:
     name: str
     summary: str
@@ -34,6 +44,7 @@ class Patch:
     figures: tuple[str, ...] = ()
     test_needs: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
+    upstream_tests: tuple[UpstreamTest, ...] = ()
     group: str = ""
     has_folder: bool = True  # False in format 1
 
@@ -68,6 +79,10 @@ class Patch:
         """Overlay modules, as path in PyTorch's tree -> path in the project."""
         overlay = () if base in self.fixed_upstream else self.overlay
         return {f"torch/{module}": f"torch_overlay/{module}" for module in overlay}
+
+    def changed_upstream_tests(self, base: str) -> list[UpstreamTest]:
+        tests = () if base in self.fixed_upstream else self.upstream_tests
+        return [test for test in tests if not test.bases or base in test.bases]
 
     def test_files(self) -> list[str]:
         """Tests have the same path in PyTorch's tree and in the project."""

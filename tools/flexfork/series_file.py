@@ -7,7 +7,14 @@ from typing import Any
 
 from flexfork.errors import FlexforkError
 from flexfork.files import stays_inside
-from flexfork.series import MESSAGE_FILE, METADATA_FILE, Patch, Series, SERIES_FILE
+from flexfork.series import (
+    MESSAGE_FILE,
+    METADATA_FILE,
+    Patch,
+    Series,
+    SERIES_FILE,
+    UpstreamTest,
+)
 from flexfork.toml_tables import checked, Mistake, reading
 
 
@@ -29,7 +36,9 @@ _OPTIONAL_PATCH_KEYS: dict[str, type] = {
     "edits_upstream": bool,
     "reproduction": str,
     "figures": list,
+    "upstream_tests": dict,
 }
+_UPSTREAM_TEST_KEYS: dict[str, type] = {"file": str, "test": str, "change": str}
 # In format 1, a comment that stands alone above a patch is the title of a group.
 _FORMAT_1_TITLE = re.compile(r'\n\n# (.+)\n\n\[\[patch\]\]\nname = "(.+)"')
 
@@ -100,16 +109,46 @@ def _read_groups(
             with reading(folder / MESSAGE_FILE) as text:
                 message = _message_fields(text)
             with reading(folder / METADATA_FILE) as text:
-                fields = checked(
-                    tomllib.loads(text),
-                    _PATCH_KEYS,
-                    _OPTIONAL_PATCH_KEYS,
-                    f"patch {name!r}",
-                )
+                fields = _patch_fields(tomllib.loads(text), {}, {}, name, bases)
                 patch = Patch(name, group=group.get("title", ""), **message, **fields)
                 _check_patch(patch, patches, bases)
             patches.append(patch)
     return patches
+
+
+def _patch_fields(
+    table: dict[str, Any],
+    required: dict[str, type],
+    optional: dict[str, type],
+    name: object,
+    bases: tuple[str, ...],
+) -> dict[str, Any]:
+    where = f"patch {name!r}"
+    fields = checked(
+        table, required | _PATCH_KEYS, optional | _OPTIONAL_PATCH_KEYS, where
+    )
+    fields["upstream_tests"] = tuple(
+        _upstream_test(entry, bases, f"entry {number} of the upstream_tests of {where}")
+        for number, entry in enumerate(fields.get("upstream_tests", ()), start=1)
+    )
+    return fields
+
+
+def _upstream_test(
+    table: dict[str, Any], bases: tuple[str, ...], where: str
+) -> UpstreamTest:
+    test = UpstreamTest(**checked(table, _UPSTREAM_TEST_KEYS, {"bases": list}, where))
+    is_below_test = stays_inside(test.file) and not test.file.startswith("test/")
+    if not is_below_test or not test.file.endswith(".py"):
+        raise Mistake(
+            f"in {where}, {test.file!r} must be a path below test/, "
+            "such as inductor/test_flex_attention.py."
+        )
+    if not re.fullmatch(r"test\w*", test.test):
+        raise Mistake(f"in {where}, {test.test!r} must be the name of a test function.")
+    if "bases" in table and not (test.bases and set(test.bases) <= set(bases)):
+        raise Mistake(f"in {where}, bases must list some of {', '.join(bases)}.")
+    return test
 
 
 def _message_fields(text: str) -> dict[str, Any]:
@@ -131,14 +170,13 @@ def _read_format_1(
     text: str, entries: tuple[dict[str, Any], ...], bases: tuple[str, ...]
 ) -> list[Patch]:
     """All metadata and messages are in series.toml, and the diffs in a folder a base."""
-    required = {"name": str, "summary": str, "why": str} | _PATCH_KEYS
-    optional = _OPTIONAL_PATCH_KEYS | {"compatibility": str}
+    required = {"name": str, "summary": str, "why": str}
     titles = {name: title for title, name in _FORMAT_1_TITLE.findall(text)}
     patches: list[Patch] = []
     group = ""
     for number, entry in enumerate(entries, start=1):
-        fields = checked(
-            entry, required, optional, f"patch {entry.get('name', number)!r}"
+        fields = _patch_fields(
+            entry, required, {"compatibility": str}, entry.get("name", number), bases
         )
         _check_name(fields["name"], patches)
         group = titles.get(fields["name"], group)

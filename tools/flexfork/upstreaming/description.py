@@ -125,6 +125,17 @@ def _test_plan(series: Series, patch: Patch) -> str:
     return "\n\n".join(parts)
 
 
+def _upstream_tests(patch: Patch, base: str) -> str:
+    edits = [
+        f"- `{test.test}` in `test/{test.file}`: {' '.join(test.change.split())}"
+        for test in patch.changed_upstream_tests(base)
+    ]
+    start = (
+        "These change on purpose. The mails do not edit them, so the submitter must:"
+    )
+    return "\n".join([start, "", *edits]) if edits else ""
+
+
 def _figures(series: Series, patch: Patch) -> str:
     sections = [docs_section(series, reference) for reference in patch.figures]
     if not any(sections):
@@ -168,6 +179,7 @@ def description(series: Series, patch: Patch, base: str) -> str:
         "Reproduction": _reproduction(series, patch),
         "Changes": _changes(series, patch, base),
         "Test plan": _test_plan(series, patch),
+        "Existing tests to edit": _upstream_tests(patch, base),
         "Figures": _figures(series, patch),
         "Compatibility": _compatibility(patch),
         "Stack": _stack(series, patch, base),
@@ -180,5 +192,5 @@ def description(series: Series, patch: Patch, base: str) -> str:
         "## AI-generated description",
         f"Disclosure: {_DISCLOSURE}",
     ]
-    body = [f"### {title}\n\n{text}" for title, text in sections.items()]
+    body = [f"### {title}\n\n{text}" for title, text in sections.items() if text]
     return "\n\n".join(head + body) + "\n"
