@@ -170,7 +170,7 @@ def _read_format_1(
     text: str, entries: tuple[dict[str, Any], ...], bases: tuple[str, ...]
 ) -> list[Patch]:
     """All metadata and messages are in series.toml, and the diffs in a folder a base."""
-    required = {"name": str, "summary": str, "why": str}
+    required: dict[str, type] = {"name": str, "summary": str, "why": str}
     titles = {name: title for title, name in _FORMAT_1_TITLE.findall(text)}
     patches: list[Patch] = []
     group = ""
