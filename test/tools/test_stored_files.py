@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 import torch
 import torch.utils._pytree as pytree
 from torch.distributed.device_mesh import init_device_mesh
