@@ -16,7 +16,7 @@ class BuildWithSeries(build_py):
         shutil.rmtree(data, ignore_errors=True)
         # The tool's own tests need a checkout.
         ignore = shutil.ignore_patterns("__pycache__", "tools")
-        for folder in ("patches", "torch_overlay", "test", "docs"):
+        for folder in ("patches", "torch_overlay", "test", "docs", "records"):
             shutil.copytree(
                 Path(__file__).parent / folder, data / folder, ignore=ignore
             )

@@ -5,6 +5,7 @@ import hashlib
 import os
 import subprocess
 import sys
+import textwrap
 import zipfile
 from pathlib import Path
 
@@ -44,6 +45,21 @@ EDITS = {
     "second": ("return 10", "return 20", "f0() == 20"),
     "third": ("return 6", "return 60", "f6() == 60"),
 }
+SCRIPT_TEST = """\
+# Owner(s): ["module: core"]
+from unittest import main as run_tests, TestCase
+
+import torch.core
+
+
+class TestCore(TestCase):
+    def test_value(self):
+        self.assertEqual({}, {})
+
+
+if __name__ == "__main__":
+    run_tests()
+"""
 
 
 def with_record(files):
@@ -73,6 +89,7 @@ class Sandbox:
             **os.environ,
             "PYTHONPATH": f"{self.site}:{Path(flexfork.__file__).parent.parent}",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "PYTORCH_TEST_WITH_SLOW": "0",
             "TMPDIR": str(self.tmp),
         }
 
@@ -125,11 +142,18 @@ class Sandbox:
         with (self.project / "patches" / patch / "patch.toml").open("a") as file:
             file.write(f"{line}\n")
 
-    def commit(self, subject):
+    def write(self, path, text):
+        write_tree(self.project, {path: textwrap.dedent(text).encode()})
+
+    def write_script_test(self, patch, expression, value):
+        """In PyTorch's style, which `verify` can run."""
+        self.write(f"test/test_{patch}.py", SCRIPT_TEST.format(expression, value))
+
+    def commit(self, subject, folder=None):
         git = [
             "git",
             "-C",
-            self.workspace,
+            folder or self.workspace,
             "-c",
             "user.name=test",
             "-c",

@@ -65,6 +65,16 @@ def test_patches(box):
     assert "does not know (1): later" in report
 
 
+def test_a_wheel_of_another_release_has_patches_under_their_old_names(box):
+    install(box, ["old"])
+    box.declare("third", 'aliases = ["old"]')
+    box.replace(box.site / "torch/version.py", "1.0.0", "1.0.0+flexfork.1")
+    box.replace("patches/series.toml", "release = 1", "release = 2")
+    report = doctor(box)
+    assert "Release 1 of flexfork built it, and this is release 2" in report
+    assert "it has (1): third Patches that it lacks (2)" in report
+
+
 def test_torch_that_is_broken_or_absent(box):
     (box.site / "torch/__init__.py").write_text("raise OSError('no libcudart')\n")
     assert "fails to start (OSError: no libcudart)" in box.fails("doctor")

@@ -11,27 +11,6 @@ from flexfork.upstreaming.conventions import convention_faults
 from flexfork.upstreaming.description import description, docs_section
 
 
-TEST = """\
-# Owner(s): ["module: core"]
-from unittest import main as run_tests, TestCase
-
-import torch.core
-
-
-class TestCore(TestCase):
-    def test_value(self):
-        self.assertEqual({}, {})
-
-
-if __name__ == "__main__":
-    run_tests()
-"""
-
-
-def upstream_style_test(box, name, expression, value):
-    (box.project / f"test/test_{name}.py").write_text(TEST.format(expression, value))
-
-
 def applied(box, folder):
     """A pristine checkout after `git am`, which is given no leeway."""
     checkout = shutil.copytree(box.site, box.root / "pytorch")
@@ -64,7 +43,7 @@ def test_needs_that_share_context_still_apply(box):
     box.replace("patches/series.toml", '"third"', '"third", "all"')
     keys = 'edits_upstream = false\ntest_needs = ["second", "third"]'
     box.write_patch("all", "Test all\n\nThey may clash.", keys)
-    upstream_style_test(box, "all", "torch.core.f1(0)", 1)
+    box.write_script_test("all", "torch.core.f1(0)", 1)
     box.run("export", "all", "-o", "out")
     core = (applied(box, box.project / "out") / "torch/core.py").read_text()
     assert "return 20" in core and "def f1(x=0)" in core
@@ -82,7 +61,7 @@ def test_author_is_the_user_or_nobody(box):
 
 
 def test_description_draws_on_the_series_the_tests_and_the_docs(box):
-    upstream_style_test(box, "third", "torch.core.f6()", 60)
+    box.write_script_test("third", "torch.core.f6()", 60)
     page = "# Speed\n\n## Cost of f6\n\n3 ms, by `flexfork run -- python t.py`.\n\n## Rest\n\n9 ms\n"
     write_tree(box.project, {"docs/speed.md": page.encode()})
     box.declare("third", 'figures = ["speed.md#cost-of-f6"]')
@@ -137,7 +116,7 @@ def test_bad_input_writes_nothing(box):
     ],
 )
 def test_breaches_of_pytorch_s_conventions_are_pointed_out(box, module, text, remedy):
-    upstream_style_test(box, "first", "torch.core.f0()", 10)
+    box.write_script_test("first", "torch.core.f0()", 10)
     box.replace("patches/first/patch.toml", "extra.py", module)
     write_tree(box.project / "torch_overlay", {module: text.encode()})
     command = ("export", "first", "-o", "out", "--author", "A <a@example.invalid>")
@@ -148,8 +127,8 @@ def test_breaches_of_pytorch_s_conventions_are_pointed_out(box, module, text, re
 
 
 def test_verify_finds_a_missing_need_and_an_idle_file(box):
-    upstream_style_test(box, "second", "torch.core.f0()", 20)
-    upstream_style_test(box, "third", "torch.core.f0() + torch.core.f6()", 80)
+    box.write_script_test("second", "torch.core.f0()", 20)
+    box.write_script_test("third", "torch.core.f0() + torch.core.f6()", 80)
     verdicts = box.run("verify", status=1).splitlines()
     assert "FAILED: first: `python test/test_first.py` runs no test" in verdicts
     assert "ok: second: 1 passed" in verdicts
@@ -159,8 +138,8 @@ def test_verify_finds_a_missing_need_and_an_idle_file(box):
 
 
 def test_verify_runs_the_reproduction_without_the_patch(box):
-    upstream_style_test(box, "second", "torch.core.f0()", 20)
-    upstream_style_test(box, "third", "torch.core.f1()", 1)
+    box.write_script_test("second", "torch.core.f0()", 20)
+    box.write_script_test("third", "torch.core.f1()", 1)
     output = box.run("verify", "--reproduction", "second", "third", status=1)
     assert "ok: second: test_value fails without it: AssertionError: 10 != 20" in output
     assert "FAILED: third: test_value does not fail" in output

@@ -9,6 +9,7 @@ from flexfork.merging import merge
 
 BODY = "\n\ndef f():\n    return 1\n"
 A, B, C, D = (f"from .{name} import x\n" for name in "abcd")
+FUTURE = "from __future__ import annotations\n"
 LONG = "n" * 70
 
 
@@ -24,6 +25,7 @@ def merged(ours, base, theirs):
         (A + D, A + B + D, A + C + D, A + B + C + D),
         (A, A + B, A + C, A + B + C),
         (D, B + D, "import z\n" + D, "import z\n" + B + D),
+        (D, FUTURE + D, "import z\n" + D, FUTURE + "import z\n" + D),
         (A + B + C, A + B, A + C, A),  # as when a patch is lifted off its neighbour
         (
             A + B,
@@ -57,11 +59,15 @@ def test_neighbouring_imports_merge_in_either_order(base, one, other, both):
         (A + "X = 1\n", A + "X = 2\n", A + "X = 3\n"),
         (A + "X = 1\n", A + "X = 1\nY = 1\n", A + "X = 1\nZ = 1\n"),
         (A, "from .a import x  # why\n", "from .a import x, y\n"),
+        (A, "from .a import x, y\n", "from .a import x, z  # noqa: F401\n"),
+        (A + B, A + "from .b import x, y\n", A + "# Why.\n" + B),
+        (A, "from .a import x, y\n", "from .a import *\n"),
+        (A + B, A + B + C, B + A),
         ("{% if %}\n", "{% a %}\n", "{% b %}\n"),
     ],
 )
 def test_anything_else_conflicts(base, one, other):
-    with pytest.raises(GitError, match="both sides change"):
+    with pytest.raises(GitError, match="both sides change|reorders"):
         merged(one, base, other)
 
 
@@ -96,3 +102,25 @@ def test_patches_that_import_side_by_side_need_nothing(box, stock_files):
     create_repository(checkout, "stock")
     git(checkout, "am", *map(str, sorted(box.project.glob("out/*.patch"))))
     assert "import json\nimport os\n" in (checkout / "torch/core.py").read_text()
+
+
+def test_a_hunk_with_disturbed_context_does_not_move_to_a_like_place(box):
+    place = "b = 2\nc = 3\npass\npass\nd = 4\ne = 5\n"
+    (box.site / "torch/core.py").write_text(
+        "a = 1\npass\npass\n" + "z = 0\n" * 4 + place
+    )
+    shutil.rmtree(box.workspace)
+    for diff in box.project.glob("patches/*/*.patch"):
+        diff.unlink()
+    box.run("edit")
+    for name, old, new in (
+        ("first", "b = 2\n", "x = 0\n" * 20),
+        ("first", "e = 5", "e = 50"),
+        ("third", "pass\nd = 4", "new = 1\npass\nd = 4"),
+    ):
+        box.replace(box.workspace / "torch/core.py", old, new)
+        box.commit(f"fixup! {name}")
+    box.run("refresh")
+    script = "import torch.core; print(open(torch.core.__file__).read())"
+    patched = box.run("run", "--only", "first", "third", "--", "python", "-c", script)
+    assert "c = 3\npass\nnew = 1\npass\nd = 4" in patched

@@ -107,6 +107,14 @@ def test_format_1_opens_whole_and_keeps_its_layout(box):
     assert box.run("refresh").split() == ["Wrote", "patches/1.0.0/second.patch"]
 
 
+def test_work_in_a_workspace_of_format_1_reaches_format_2(box):
+    state = box.workspace / ".git/flexfork.json"
+    box.replace(state, "patches/second/1.0.0.patch", "patches/1.0.0/second.patch")
+    box.replace(box.workspace / "torch/core.py", "return 20", "return 30")
+    box.commit("fixup! second")
+    assert box.run("refresh").split() == ["Wrote", "patches/second/1.0.0.patch"]
+
+
 def test_an_alias_works_wherever_a_name_does(box):
     box.declare("first", 'aliases = ["old"]')
     box.replace(f"patches/{SECOND}", NEEDS, 'needs = ["old"]')

@@ -25,6 +25,7 @@ def build_wheel(folder, *args, **kwargs):
     name = f"torch-{os.environ['PYTORCH_BUILD_VERSION']}-py3-none-any.whl"
     with zipfile.ZipFile(os.path.join(folder, name), "w") as wheel:
         wheel.writestr("generator", os.environ["CMAKE_GENERATOR"])
+        wheel.writestr("requirements", os.environ.get("PYTORCH_EXTRA_INSTALL_REQUIREMENTS", ""))
         for path in pathlib.Path("torch").rglob("*.py"):
             wheel.write(path)
     return name
@@ -32,6 +33,7 @@ def build_wheel(folder, *args, **kwargs):
 PYPROJECT = (
     b'[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 )
+TRITON_FILE = ".ci/docker/triton_version.txt"
 
 needs_cmake = pytest.mark.skipif(
     not (shutil.which("cmake") and shutil.which("ninja")),
@@ -56,6 +58,7 @@ def test_cmake_patches_a_copy_and_drives_the_build(tmp_path):
     }
     files |= {
         "pyproject.toml": PYPROJECT,
+        TRITON_FILE: b"3.6.0\n",
         "version.txt": f"{stock.base()}a0\n".encode(),
     }
     write_tree(checkout, files)
@@ -71,6 +74,7 @@ def test_cmake_patches_a_copy_and_drives_the_build(tmp_path):
         build / f"dist/torch-{stock.base()}+flexfork.{series.release}-py3-none-any.whl"
     )
     assert wheel.read("generator") == b"Ninja"
+    assert wheel.read("requirements") == b"triton==3.6.0"
     assert b"register_block_mask" in wheel.read("torch/nn/attention/flex_attention.py")
     assert {"torch/_flexfork.py", "torch/nn/attention/_captures.py"} < set(
         wheel.namelist()
@@ -97,18 +101,61 @@ def test_cmake_repacks_and_runs_ctest(box):
     assert printed.count(b"Passed") == 2
 
 
+@needs_cmake
+@pytest.mark.parametrize(
+    "given, rocm, required",
+    [
+        ("a; os_name == 'posix'", "0", "a; os_name == 'posix'|triton==3.6.0"),
+        ("pytorch-triton==1", "0", "pytorch-triton==1"),
+        ("", "1", ""),
+    ],
+)
+def test_the_user_s_own_requirements_are_kept(tmp_path, given, rocm, required):
+    files = {"backend.py": BACKEND, "pyproject.toml": PYPROJECT}
+    write_tree(
+        tmp_path / "source",
+        files | {".flexfork-version": b"1", TRITON_FILE: b"3.6.0\n"},
+    )
+    env = os.environ | {"PYTORCH_EXTRA_INSTALL_REQUIREMENTS": given, "USE_ROCM": rocm}
+    options = [
+        f"-DPYTHON={sys.executable}",
+        f"-DSOURCE={tmp_path}/source",
+        f"-DDIST={tmp_path}",
+    ]
+    cmake(*options, "-P", ROOT / "tools/build_torch.cmake", env=env)
+    wheel = zipfile.ZipFile(tmp_path / "torch-1-py3-none-any.whl")
+    assert wheel.read("requirements").decode() == required
+
+
+def test_a_build_with_fewer_patches_keeps_nothing_of_the_others(box, stock_files):
+    box.replace("patches/series.toml", '"third"', '"third", "none"')
+    box.write_patch("none", "Test\n\nIt edits nothing.", "edits_upstream = false")
+    box.write("test/test_none.py", "")
+    setup = b"import setuptools; setuptools.setup(name='torch', packages=['torch'])"
+    write_tree(box.site, {"version.txt": b"1.0.0\n", "setup.py": setup})
+    os.utime(box.site / "torch/core.py", (0, 0))
+    target = box.root / "patched"
+    staged = target / "build/lib.linux-x86_64-cpython-311/torch"
+    build = [sys.executable, "setup.py", "build_py", "-d", staged.parent]
+    for only, has_extra in (("first", True), ("none", False)):
+        box.run("source", box.site, "-o", target, "--only", only)
+        subprocess.run(build, cwd=target, check=True)
+        assert (staged / "extra.py").exists() == has_extra
+    assert (staged / "core.py").read_bytes() == stock_files["torch/core.py"]
+
+
 def test_a_second_run_touches_only_what_changed(box):
     (box.site / "version.txt").write_text("1.0.0\n")
     target = box.root / "patched"
     box.run("source", box.site, "-o", target)
-    write_tree(target, {"build/object.o": b""})
+    write_tree(target, {"build/lib/libtorch.so": b""})
     untouched = (target / "torch/lib/libtorch.so").stat().st_ino
 
     box.run("source", box.site, "-o", target, "--only", "third")
     assert "return 20" not in (target / "torch/core.py").read_text()
     assert (
         not (target / "torch/extra.py").exists()
-        and (target / "build/object.o").exists()
+        and (target / "build/lib/libtorch.so").exists()
     )
     assert (target / "torch/lib/libtorch.so").stat().st_ino == untouched
 

@@ -5,8 +5,9 @@ import io
 import os
 import signal
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -15,6 +16,14 @@ from flexfork import commands
 from flexfork.errors import FlexforkError
 from flexfork.series import Series
 from flexfork.series_file import find_series
+from flexfork.testing.jobs import HANG_SECONDS
+
+
+def _positive(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
 _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
@@ -32,7 +41,20 @@ _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
         "help": "only these patches, and what their code needs",
     },
     "--workspace": {"metavar": "DIR", "type": Path, "help": "default: .workspace/V"},
+    "--slow": {"action": "store_true", "help": "also run the tests marked as slow"},
+    "-n": {
+        "dest": "workers",
+        "type": int,
+        "metavar": "N",
+        "help": "patches at a time; default: as cores and memory allow",
+    },
+    "--hang-seconds": {
+        "type": _positive,
+        "metavar": "S",
+        "help": f"end a test that takes longer; default: {HANG_SECONDS:g}",
+    },
 }
+_PROOF_OPTIONS = ("--slow", "-n", "--hang-seconds")
 
 
 def _parser() -> ArgumentParser:
@@ -86,9 +108,33 @@ def _parser() -> ArgumentParser:
         "--edited", action="store_true", help="use the workspace's files as they are"
     )
 
-    sub = command("test", commands.test_command, "run the tests", "--only")
-    sub.usage = (
-        "flexfork test [--device {cpu,cuda}] [pytest arguments] [--only PATCH...]"
+    sub = command(
+        "test",
+        commands.test_command,
+        "run the tests",
+        "--only",
+        "--slow",
+        "--hang-seconds",
+    )
+    sub.usage = "flexfork test [options] [pytest arguments] [--only PATCH...]"
+    sub.add_argument(
+        "--changed",
+        action="store_true",
+        help="only the tests of what this branch changed, and of what needs that",
+    )
+    sub.add_argument(
+        "--since", metavar="REVISION", help="--changed, from this revision"
+    )
+    sub.add_argument(
+        "--upstream",
+        nargs="+",
+        metavar=("CHECKOUT", "PATH"),
+        help="instead, find the tests of a PyTorch checkout that pass only on stock",
+    )
+    sub.add_argument(
+        "--autotune",
+        action="store_true",
+        help="let Inductor time variants of its small kernels, as it does for users",
     )
     sub.add_argument(
         "--device", choices=["cpu", "cuda"], help="only this device's tests"
@@ -124,11 +170,16 @@ def _parser() -> ArgumentParser:
     command("catalogue", commands.catalogue_command, "regenerate docs/catalogue.md")
 
     sub = command(
-        "prove", commands.prove_command, "show that tests fail without their patch"
+        "prove",
+        commands.prove_command,
+        "show that tests fail without their patch",
+        *_PROOF_OPTIONS,
     )
     sub.add_argument("patches", metavar="PATCH", nargs="*")
     sub.add_argument(
-        "--quick", action="store_true", help="rerun only the test that failed"
+        "--quick",
+        action="store_true",
+        help="for a fix that adds no module, rerun only the test that failed",
     )
 
     summary = "write a patch and its needs as mails for PyTorch, with a description"
@@ -140,12 +191,31 @@ def _parser() -> ArgumentParser:
     )
 
     summary = "apply exports to the installed stock torch with git am, and test them"
-    sub = command("verify", commands.verify_command, summary)
+    sub = command("verify", commands.verify_command, summary, *_PROOF_OPTIONS)
     sub.add_argument("patches", metavar="PATCH", nargs="*")
     sub.add_argument(
         "--reproduction",
         action="store_true",
         help="instead, see the description's reproduction fail without the patch",
+    )
+
+    summary = (
+        "prove and verify the patches that differ from the record, and record them"
+    )
+    sub = command("certify", commands.certify_command, summary, *_PROOF_OPTIONS)
+    sub.add_argument(
+        "patches", metavar="PATCH", nargs="*", help="these, recorded or not"
+    )
+    sub.add_argument(
+        "--audit",
+        type=int,
+        metavar="TURN",
+        help="record nothing, and also check this turn's share of the record",
+    )
+    sub.add_argument(
+        "--seconds",
+        type=float,
+        help="with --audit, fail if the changed patches take longer",
     )
     return parser
 

@@ -4,7 +4,6 @@ import shlex
 import sys
 import textwrap
 from argparse import Namespace
-from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from flexfork.building.doctor import diagnose
@@ -28,9 +27,14 @@ from flexfork.maintaining.port import continue_port, is_port, port_report, start
 from flexfork.maintaining.refresh import refresh
 from flexfork.maintaining.stock import few_stock_files, open_origin, stock_files
 from flexfork.patching import patched_package
-from flexfork.series import Patch, Series
-from flexfork.testing.prove import prove, Verdict
-from flexfork.testing.suites import run_suites
+from flexfork.series import Series
+from flexfork.testing.cuda_record import cuda_status
+from flexfork.testing_commands import (
+    certify_command as certify_command,
+    prove_command as prove_command,
+    test_command as test_command,
+    verify_command as verify_command,
+)
 from flexfork.upstream import find_installed, require_installed
 from flexfork.upstreaming.conventions import convention_faults
 from flexfork.upstreaming.description import docs_section
@@ -42,7 +46,6 @@ from flexfork.upstreaming.export import (
     NO_AUTHOR,
     require_exportable,
 )
-from flexfork.upstreaming.verify import verify
 from flexfork.view import environment, patched_view, run_to_end
 
 
@@ -81,12 +84,6 @@ def run_command(series: Series, args: Namespace) -> int:
         return run_to_end(args.rest, environment(view))
 
 
-def test_command(series: Series, args: Namespace) -> int:
-    return run_suites(
-        series, require_installed(series), args.only, args.device, args.rest
-    )
-
-
 def list_command(series: Series, args: Namespace) -> int:
     for patch in series.patches:
         details = [patch.summary]
@@ -104,13 +101,6 @@ def list_command(series: Series, args: Namespace) -> int:
             details += [f"upstream: {patch.upstream}", "", patch.why.strip(), ""]
         print(patch.name, textwrap.indent("\n".join(details), "    "), sep="\n")
     return 0
-
-
-def _require_checkout(series: Series) -> None:
-    if not series.is_checkout:
-        raise FlexforkError(
-            "this command changes the series. Run it in a checkout of flexfork."
-        )
 
 
 def _chosen_base(series: Series, args: Namespace) -> str:
@@ -138,7 +128,7 @@ def _port(series: Series, args: Namespace) -> int:
 
 
 def edit_command(series: Series, args: Namespace) -> int:
-    _require_checkout(series)
+    series.require_checkout()
     if args.onto is not None:
         return _port(series, args)
     if args.skip:
@@ -161,7 +151,7 @@ def edit_command(series: Series, args: Namespace) -> int:
 
 
 def refresh_command(series: Series, args: Namespace) -> int:
-    _require_checkout(series)
+    series.require_checkout()
     if args.workspace:
         folders = [args.workspace.absolute()]
     else:
@@ -178,7 +168,7 @@ def refresh_command(series: Series, args: Namespace) -> int:
 
 
 def catalogue_command(series: Series, _args: Namespace) -> int:
-    _require_checkout(series)
+    series.require_checkout()
     write_catalogue(series)
     print(f"Wrote {CATALOGUE}")
     return 0
@@ -197,6 +187,7 @@ def check_command(series: Series, args: Namespace) -> int:
         with stock_files(base, args.wheel) as upstream:
             upstream.require_stock(series, base)
             faults = round_trip_faults(series, upstream)
+            print(cuda_status(series, upstream))
     print(
         "\n".join(faults)
         or f"Every file has its patch and survives edit and refresh on {base}"
@@ -204,27 +195,6 @@ def check_command(series: Series, args: Namespace) -> int:
     if catalogue_is_stale(series):
         print(f"{CATALOGUE} is out of date: run `flexfork catalogue`", file=sys.stderr)
     return 1 if faults else 0
-
-
-def _report(
-    patches: Sequence[Patch], judge: Callable[[Patch], Verdict], bad: str
-) -> int:
-    all_hold = True
-    for patch in patches:
-        verdict = judge(patch)
-        label = "ok" if verdict.holds else bad
-        print(f"{verdict.log}{label}: {patch.name}: {verdict.reason}", flush=True)
-        all_hold &= verdict.holds
-    return 0 if all_hold else 1
-
-
-def prove_command(series: Series, args: Namespace) -> int:
-    patches = [series.named(name) for name in args.patches] or series.patches
-    installed = require_installed(series)
-    installed.require_stock(series)
-    return _report(
-        patches, lambda patch: prove(series, installed, patch, args.quick), "NOT PROVED"
-    )
 
 
 def export_command(series: Series, args: Namespace) -> int:
@@ -256,20 +226,3 @@ def export_command(series: Series, args: Namespace) -> int:
         f"Nothing was sent. In a checkout of PyTorch v{base}: git am {folder}/*.patch"
     )
     return 0
-
-
-def verify_command(series: Series, args: Namespace) -> int:
-    installed = require_installed(series)
-    base = installed.require_stock(series)
-    patches = [series.named(name) for name in args.patches]
-    for patch in patches:
-        export_base(series, patch, base)
-    if not patches:
-        patches = [p for p in series.patches if series.open_bases(p)[:1] == [base]]
-        if others := len(series.patches) - len(patches):
-            print(f"{others} patches are exported for another base than {base}")
-    return _report(
-        patches,
-        lambda patch: verify(series, installed, patch, args.reproduction),
-        "FAILED",
-    )

@@ -10,16 +10,15 @@ from pathlib import Path
 from flexfork.errors import FlexforkError
 
 
-# Unrelated patches may add lines near each other, such as imports. git gives up context only
-# where all of it does not match, and `refresh` checks that the series adds up.
-APPLY = ("apply", "-C1")
+# With all of its context: with less, a hunk can land at a wrong place that looks alike.
+APPLY = ("apply",)
 
 
 class GitError(FlexforkError):
     pass
 
 
-def git(folder: Path, *args: str, stdin: bytes = b"") -> bytes:
+def git(folder: Path, *args: str, stdin: bytes = b"", allowed: int = 0) -> bytes:
     if shutil.which("git") is None:
         raise FlexforkError("git is not on PATH. Install git: it applies the patches.")
     env = {
@@ -41,7 +40,7 @@ def git(folder: Path, *args: str, stdin: bytes = b"") -> bytes:
     done = subprocess.run(
         ["git", *args], cwd=folder, env=env, input=stdin, capture_output=True
     )
-    if done.returncode:
+    if done.returncode not in (0, allowed):
         reason = "; ".join(done.stderr.decode(errors="replace").strip().splitlines())
         if "No space left on device" in reason:
             raise FlexforkError(
@@ -60,7 +59,8 @@ def create_repository(
 ) -> None:
     """Makes the folder a repository whose first commit holds those of its files."""
     git(folder, "init", "--quiet", "--initial-branch=series", "--template=")
-    git(folder, "config", "gc.auto", "0")
+    with (folder / ".git/config").open("a") as config:
+        config.write("[gc]\n\tauto = 0\n[maintenance]\n\tauto = false\n")
     git(folder, "add", "--", *names)
     git(folder, "commit", "--quiet", "--allow-empty", f"--message={message}")
 

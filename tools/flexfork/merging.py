@@ -1,6 +1,7 @@
 """A three-way merge of one file, in which neighbouring imports do not conflict."""
 
 import ast
+import re
 from dataclasses import dataclass
 
 from flexfork.files import scratch_folder, write_tree
@@ -26,11 +27,12 @@ class _Import:
         return set(map(ast.unparse, self.node.names))
 
     @property
-    def rank(self) -> tuple[bool, int, bool, str]:
+    def rank(self) -> tuple[bool, bool, int, bool, str]:
         """PyTorch's order: absolute before relative, and `import` before `from`."""
         level = getattr(self.node, "level", 0)
         is_from = isinstance(self.node, ast.ImportFrom)
-        return level > 0, -level, is_from, self.module.lower()
+        is_future = self.module == "__future__"
+        return not is_future, level > 0, -level, is_from, self.module.lower()
 
 
 # Keyed by the kind of statement, its module, and how many such come before it.
@@ -69,7 +71,11 @@ def _merge_import(
     if not names or model is None:
         return ""
     above, keyword, statement = model.text.rpartition(f"from {model.module} import")
-    if not keyword or "#" in statement:
+    # The statement is written anew, so only comments that both have above it can stay.
+    comments = {
+        tuple(re.findall("#.*", text)) for text in (above, mine or other, other or mine)
+    }
+    if not keyword or len(comments) > 1 or "*" in names:
         raise GitError(f"both sides change the import of {model.module}")
     listed = sorted(names, key=str.lower)
     line = f"{keyword} {', '.join(listed)}"
@@ -79,6 +85,8 @@ def _merge_import(
 
 
 def _merge_imports(ours: _Imports, base: _Imports, theirs: _Imports) -> str:
+    if [key for key in base if key in theirs] != [key for key in theirs if key in base]:
+        raise GitError("one side reorders the imports that the other changes")
     order = list(ours)
     place = 0
     for key, each in theirs.items():

@@ -12,6 +12,7 @@ SERIES_FILE = "patches/series.toml"
 # In each patch's folder.
 METADATA_FILE = "patch.toml"
 MESSAGE_FILE = "message.txt"
+TEST_HELPERS = "torch/testing/_internal/"
 
 
 def release_number(version: str) -> tuple[int, ...]:
@@ -63,8 +64,11 @@ class Patch:
     @property
     def is_test_code(self) -> bool:
         return not self.edits_upstream and all(
-            module.startswith("testing/_internal/") for module in self.overlay
+            f"torch/{module}".startswith(TEST_HELPERS) for module in self.overlay
         )
+
+    def is_among(self, names: Iterable[str]) -> bool:
+        return not set(self.names).isdisjoint(names)
 
     def diff_path(self, base: str) -> str:
         return self._path(f"{base}.patch", f"patches/{base}/{self.name}.patch")
@@ -88,6 +92,15 @@ class Patch:
         """Tests have the same path in PyTorch's tree and in the project."""
         return [f"test/{test}" for test in self.tests]
 
+    def project_files(self, bases: Iterable[str]) -> set[str]:
+        return {
+            self.metadata_path,
+            self.message_path,
+            *(self.diff_path(base) for base in bases if self.has_diff(base)),
+            *(f"torch_overlay/{module}" for module in self.overlay),
+            *self.test_files(),
+        }
+
     def own_files(self, base: str) -> dict[str, str]:
         """Modules and tests, as path in PyTorch's tree -> path in the project."""
         return self.modules(base) | {test: test for test in self.test_files()}
@@ -105,6 +118,12 @@ class Series:
     def is_checkout(self) -> bool:
         """False for the copy that ships inside the installed package."""
         return self.root != Path(__file__).resolve().parent / "data"
+
+    def require_checkout(self) -> None:
+        if not self.is_checkout:
+            raise FlexforkError(
+                "this command changes the series. Run it in a checkout of flexfork."
+            )
 
     def named(self, name: str) -> Patch:
         for patch in self.patches:

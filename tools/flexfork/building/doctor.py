@@ -80,13 +80,12 @@ def _patches(
             remedy = f"They are for torch {' and '.join(series.bases)}, not {base}"
         yield f"Patches: none; this is stock torch. {remedy}."
         return
-    names = [patch.name for patch in series.patches]
     fixed = [patch.name for patch in series.patches if base in patch.fixed_upstream]
-    wanted = [name for name in names if name not in fixed]
-    yield from _listing("Patches that it has", [n for n in wanted if n in applied])
-    yield from _listing(
-        "Patches that it lacks", [n for n in wanted if n not in applied]
-    )
+    wanted = [patch for patch in series.patches if patch.name not in fixed]
+    present = [patch.name for patch in wanted if patch.is_among(applied)]
+    lacking = [p.name for p in wanted if p.name not in present and not p.is_test_code]
+    yield from _listing("Patches that it has", present)
+    yield from _listing("Patches that it lacks", lacking)
     yield from _listing("Fixed upstream in this release", fixed)
     yield from _listing(
         "Patches that this flexfork does not know",
@@ -143,6 +142,12 @@ def diagnose(series: Series) -> Iterator[str]:
         return
     stamp = installed.stamp()
     yield f"torch {installed.version()} in {installed.location}"
+    release = installed.version().partition("flexfork.")[2]
+    if release not in ("", str(series.release)):
+        yield (
+            f"Release {release} of flexfork built it, and this is release {series.release}: "
+            "patches of the same name may differ."
+        )
     yield from _patches(series, installed.base(), stamp.patches if stamp else None)
     facts = _ask_torch(installed.location)
     yield "Backends of compiled flex_attention:"

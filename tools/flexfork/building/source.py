@@ -39,9 +39,17 @@ def _signature(path: Path) -> tuple[int, int] | None:
     )
 
 
+def _drop_staged_packages(target: Path) -> None:
+    """setuptools packs all that it finds there, and copies only what is newer."""
+    for pattern in ("lib/torch", "lib.*/torch", "bdist.*"):
+        for folder in (target / "build").glob(pattern):
+            shutil.rmtree(folder)
+
+
 def _update(checkout: Path, target: Path, ours: Mapping[str, bytes]) -> None:
     """Touches only what changed, so that the next build is incremental."""
     copied = set(_checkout_files(checkout)) - set(ours)
+    _drop_staged_packages(target)
     manifest = target / _MANIFEST
     if manifest.exists():
         for name in set(json.loads(manifest.read_text())) - copied - set(ours):

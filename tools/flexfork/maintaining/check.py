@@ -1,22 +1,18 @@
 """Checks that the project's files and its series agree."""
 
-from flexfork.files import scratch_folder
+from flexfork.files import scratch_folder, write_tree
 from flexfork.maintaining.refresh import project_files
 from flexfork.maintaining.workspace import create_workspace
+from flexfork.patching import pristine_inputs
 from flexfork.series import Series, SERIES_FILE
-from flexfork.upstream import Upstream
+from flexfork.stamp import VERSION_PATH
+from flexfork.upstream import TorchFolder, Upstream
 
 
 def ownership_faults(series: Series) -> list[str]:
-    owned = {SERIES_FILE}
-    for patch in series.patches:
-        owned.update((patch.metadata_path, patch.message_path))
-        owned.update(
-            patch.test_files(), (f"torch_overlay/{name}" for name in patch.overlay)
-        )
-        owned.update(
-            patch.diff_path(base) for base in series.bases if patch.has_diff(base)
-        )
+    owned = {SERIES_FILE}.union(
+        *(p.project_files(series.bases) for p in series.patches)
+    )
     present = {
         path.relative_to(series.root).as_posix()
         for folder in ("patches", "torch_overlay", "test")
@@ -31,8 +27,12 @@ def ownership_faults(series: Series) -> list[str]:
 
 
 def round_trip_faults(series: Series, upstream: Upstream) -> list[str]:
+    # The files that no patch edits would only cost time.
+    stock = pristine_inputs(series, upstream, series.patches)
+    stock[VERSION_PATH] = f"__version__ = {upstream.version()!r}\n".encode()
     with scratch_folder() as scratch:
-        create_workspace(series, upstream, scratch / "workspace")
+        write_tree(scratch / "stock", stock)
+        create_workspace(series, TorchFolder(scratch / "stock"), scratch / "workspace")
         files = project_files(series, scratch / "workspace")
     return [
         f"{path} changes under `flexfork edit` then `flexfork refresh`"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from flexfork.errors import FlexforkError
 from flexfork.files import read_lf, replace_files, scratch_folder, write_tree
-from flexfork.git import blob_id, create_repository, git, git_text, GitError
+from flexfork.git import blob_id, git, git_text, GitError
 from flexfork.maintaining.workspace import BASE_TAG, require_clean, State
 from flexfork.merging import merge
 from flexfork.patching import with_diffs
@@ -38,24 +38,16 @@ def _commits_by_patch(series: Series, folder: Path) -> dict[str, list[str]]:
     return commits
 
 
-def _upstream_edits(series: Series, folder: Path, base: str, commit: str) -> list[str]:
+def _upstream_edits(
+    folder: Path, commit: str, owned: set[str], in_base: set[str], in_head: set[str]
+) -> list[str]:
     """The files of upstream's that a commit edits. All others must have an owner."""
-    owned = {name for patch in series.patches for name in patch.own_files(base)}
-    # A file that was added and later removed again needs no owner.
-    surviving = git_text(
-        folder, "diff-tree", "-r", "--name-only", BASE_TAG, "HEAD"
-    ).splitlines()
     names = git_text(
         folder, "diff-tree", "-r", "--name-only", f"{commit}^", commit
     ).splitlines()
     names = [name for name in names if name not in owned]
-    if not names:
-        return []
-    in_base, in_head = (
-        git_text(folder, "ls-tree", "--name-only", tree, "--", *names).splitlines()
-        for tree in (BASE_TAG, "HEAD")
-    )
-    for name in set(names) & set(surviving):
+    # A file that was added and later removed again needs no owner.
+    for name in set(names) & (in_base | in_head):
         if name not in in_base:
             raise FlexforkError(
                 f"commit {commit[:8]} adds {name}, which no patch owns. List a "
@@ -65,7 +57,7 @@ def _upstream_edits(series: Series, folder: Path, base: str, commit: str) -> lis
             raise FlexforkError(
                 f"a commit deletes upstream's {name}. Patches only edit; restore it."
             )
-    return in_base
+    return [name for name in names if name in in_base]
 
 
 def _check_diff_is_expected(
@@ -85,10 +77,10 @@ def _check_diff_is_expected(
 
 def _diff(before: Mapping[str, bytes], after: Mapping[str, bytes]) -> bytes:
     with scratch_folder() as folder:
-        write_tree(folder, {name: before[name] for name in after})
-        create_repository(folder, "before")
-        write_tree(folder, after)
-        return git(folder, "diff-files", "--patch", "--full-index")
+        write_tree(folder / "a", {name: before[name] for name in after})
+        write_tree(folder / "b", after)
+        options = ("--no-index", "--no-prefix", "--full-index")
+        return git(folder, "diff", *options, "a", "b", allowed=1)  # 1: they differ
 
 
 def _file_at(folder: Path, commit: str, name: str) -> bytes:
@@ -119,8 +111,13 @@ def _replayed(
 
 def _diffs(series: Series, folder: Path, state: State) -> dict[str, bytes]:
     base = state.base
+    owned = {name for patch in series.patches for name in patch.own_files(base)}
+    trees = [
+        set(git_text(folder, "ls-tree", "-r", "--name-only", tree).splitlines())
+        for tree in (BASE_TAG, "HEAD")
+    ]
     edits = {
-        name: {c: _upstream_edits(series, folder, base, c) for c in commits}
+        name: {c: _upstream_edits(folder, c, owned, *trees) for c in commits}
         for name, commits in _commits_by_patch(series, folder).items()
     }
     edited = {n for each in edits.values() for names in each.values() for n in names}

@@ -1,6 +1,7 @@
 """A git repository of a base's Python files, with one commit for each patch."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
@@ -44,7 +45,12 @@ class State:
             raise FlexforkError(
                 f"{folder} is not a workspace. Make one with `flexfork edit`."
             )
-        return cls(**json.loads((folder / _STATE_FILE).read_text()))
+        state = cls(**json.loads((folder / _STATE_FILE).read_text()))
+        # The project may have gone from format 1 to 2 since, which moves the diffs.
+        for path, content in list(state.files.items()):
+            if old := re.fullmatch(r"patches/([0-9.]+)/(.+)\.patch", path):
+                state.files.setdefault(f"patches/{old[2]}/{old[1]}.patch", content)
+        return state
 
 
 class WorkspaceBase(Upstream):

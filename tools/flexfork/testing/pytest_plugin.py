@@ -1,15 +1,21 @@
-"""The part of `flexfork test` and `flexfork prove` that runs inside pytest."""
+"""The part of `flexfork test` that chooses and counts the tests, inside pytest."""
 
 import json
-import re
-from collections.abc import Generator
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from flexfork.testing.durations import record_durations
+from flexfork.testing.outcomes import after, is_slow, Outcome
 
-_IMPORT_FAILURE = re.compile(r"\b(ImportError|ModuleNotFoundError)\b")
+
+# pytest's options that leave tests out.
+_NARROWING = (
+    "file_or_dir keyword markexpr deselect ignore ignore_glob lf stepwise "
+    "collectonly setuponly setupplan"
+).split()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -19,81 +25,84 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--flexfork-device", help="run only the tests of this device")
     group.addoption(
-        "--flexfork-outcomes", type=Path, help="write each outcome to this JSON file"
+        "--flexfork-whole", help="count the CUDA tests in this file, if all were chosen"
     )
     group.addoption(
-        "--flexfork-stop", action="store_true", help="stop at the first real failure"
+        "--record-durations",
+        action="store_true",
+        help="note the long tests in records/, so that later runs start them first",
     )
+
+
+def _is_whole(config: pytest.Config) -> bool:
+    return not any(config.getoption(name, None) for name in _NARROWING)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     if not config.getoption("file_or_dir"):
         config.args = config.getoption("flexfork_default")
-    config.pluginmanager.register(_Tally(config))
+    if not hasattr(config, "workerinput"):
+        if config.getoption("record_durations") and not _is_whole(config):
+            raise pytest.UsageError("--record-durations needs a run of all the tests.")
+        config.pluginmanager.register(_Tally(config))
+
+
+def device_of(item: pytest.Item) -> str:
+    # PyTorch's device-type instantiation sets this attribute.
+    device = getattr(getattr(item, "cls", None), "device_type", None)
+    return "cuda" if device == "cuda" else "cpu"
 
 
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> None:
-    wanted = config.getoption("flexfork_device")
-    others = []
     for item in items:
-        # PyTorch's device-type instantiation sets this attribute.
-        device = getattr(getattr(item, "cls", None), "device_type", None)
-        device = "cuda" if device == "cuda" else "cpu"
-        item.user_properties.append(("device", device))
-        if wanted not in (None, device):
-            others.append(item)
-    if others:
-        config.hook.pytest_deselected(items=others)
-        items[:] = [item for item in items if item not in others]
+        item.user_properties.append(("device", device_of(item)))
+    if wanted := config.getoption("flexfork_device"):
+        if others := [item for item in items if device_of(item) != wanted]:
+            config.hook.pytest_deselected(items=others)
+        items[:] = [item for item in items if device_of(item) == wanted]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_report_teststatus(report: Any) -> tuple[str, str, str] | None:
+    return ("slow", "-", "SLOW") if is_slow(report) else None
 
 
 class _Tally:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.outcomes: dict[str, str] = {}
-        self.on_cuda: set[str] = set()
+        self.outcomes: dict[tuple[str, str], Outcome] = defaultdict(lambda: Outcome(""))
+        self.seconds: dict[str, dict[str, float]] = defaultdict(dict)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(
-        self, item: pytest.Item
-    ) -> Generator[None, object, object]:
-        result = yield
-        if (
-            self.config.getoption("flexfork_stop")
-            and self.outcomes.get(item.nodeid) == "failed"
-        ):
-            item.session.shouldfail = "stopping at the first failure"
-        return result
+    def _counts(self, device: str) -> Counter[str]:
+        kinds = (o.kind for (on, _), o in self.outcomes.items() if on == device)
+        return Counter(kind if kind in ("skipped", "slow") else "ran" for kind in kinds)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if not report.passed:
-            self.outcomes[report.nodeid] = "skipped" if report.skipped else "error"
+        if report.skipped:
+            self.outcomes["cpu", report.nodeid] = Outcome("skipped")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if ("device", "cuda") in report.user_properties:
-            self.on_cuda.add(report.nodeid)
-        if self.outcomes.get(report.nodeid) in ("failed", "error"):
-            return
-        if report.failed:
-            crash = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
-            is_real = report.when == "call" and not _IMPORT_FAILURE.search(crash)
-            self.outcomes[report.nodeid] = "failed" if is_real else "error"
-        elif report.skipped or report.when == "call":
-            self.outcomes[report.nodeid] = report.outcome
+        device = "cuda" if ("device", "cuda") in report.user_properties else "cpu"
+        key = device, report.nodeid
+        self.outcomes[key] = after(report, self.outcomes[key])
+        if report.when == "call":
+            self.seconds[device][report.nodeid] = report.duration
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        skipped = {
-            test for test, outcome in self.outcomes.items() if outcome == "skipped"
-        }
-        ran = {test for test in self.outcomes if "::" in test} - skipped
+        cuda, cpu = self._counts("cuda"), self._counts("cpu")
+        slow = cuda["slow"] + cpu["slow"]
         terminalreporter.write_line(
-            f"flexfork: {len(ran & self.on_cuda)} tests ran on CUDA and "
-            f"{len(ran - self.on_cuda)} on the CPU; {len(skipped)} were skipped, "
-            f"{len(skipped & self.on_cuda)} of them CUDA tests"
+            f"flexfork: {cuda['ran']} tests ran on CUDA and {cpu['ran']} on the CPU; "
+            f"{cuda['skipped'] + cpu['skipped']} were skipped, "
+            f"{cuda['skipped']} of them CUDA tests"
+            + (f"; {slow} slow ones were left out, which --slow runs" if slow else "")
         )
 
     def pytest_sessionfinish(self) -> None:
-        if path := self.config.getoption("flexfork_outcomes"):
-            path.write_text(json.dumps(self.outcomes))
+        if (path := self.config.getoption("flexfork_whole")) and _is_whole(self.config):
+            Path(path).write_text(json.dumps(self._counts("cuda")))
+        if self.config.getoption("record_durations"):
+            for device, seconds in self.seconds.items():
+                record_durations(self.config.rootpath, device, seconds)

@@ -1,6 +1,5 @@
 import os
 import signal
-import zipfile
 
 import pytest
 
@@ -62,54 +61,3 @@ def test_ctrl_c_while_packing_leaves_nothing(box):
         _, err = process.communicate(timeout=30)
     assert (process.returncode, err.splitlines()[-1]) == (130, "flexfork: interrupted")
     assert not (box.project / "dist").exists()
-
-
-def test_counts_by_device(box):
-    with (box.project / "test/test_third.py").open("a") as file:
-        file.write(
-            "import pytest\n"
-            "class TestOnCuda:\n"
-            "    device_type = 'cuda'\n"
-            "    def test_runs(self): assert f6()\n"
-            "    def test_skips(self): pytest.skip()\n"
-        )
-    assert "1 tests ran on CUDA and 3 on the CPU; 1 were skipped, 1 of" in box.run(
-        "test", "-q"
-    )
-    assert "0 tests ran on CUDA and 1 on" in box.run(
-        "test", "--device", "cpu", "test/test_third.py"
-    )
-    assert "needs a GPU" in box.fails("test", "--device", "cuda")
-
-
-def test_installed_patched_wheel_is_tested_as_it_is(box):
-    box.run("wheel", "--installed", "--only", "first")
-    zipfile.ZipFile(next((box.project / "dist").iterdir())).extractall(box.site)
-    assert "1 passed" in box.run("test", "-q")
-    assert "1 failed" in box.run("test", "-q", "test/test_third.py", status=1)
-    assert "already patched" in box.run("run", "--", "true", status=1)
-
-
-def test_prove(box):
-    assert box.run("prove").count("ok: ") == 3
-
-
-@pytest.mark.parametrize(
-    "test, reason",
-    [
-        ("def test_it(): assert True", "no test fails without it"),
-        (
-            "import torch.extra\ndef test_it(): assert torch.extra.VALUE",
-            "no test fails without it",
-        ),
-        ("def test_it(): import torch.extra", "no test fails without it"),
-        (
-            "import pytest\ndef test_it(): pytest.importorskip('torch.extra')",
-            "no test fails",
-        ),
-        ("def test_it(): assert False", "fail with it"),
-    ],
-)
-def test_what_is_no_proof(box, test, reason):
-    (box.project / "test/test_first.py").write_text(test)
-    assert reason in box.run("prove", "first", status=1).splitlines()[-1]
