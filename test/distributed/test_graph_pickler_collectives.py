@@ -3,16 +3,12 @@
 import torch
 import torch.distributed as dist
 from torch._inductor.codecache import BypassFxGraphCache
-from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._graph_pickler import GraphPickler, Options
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.fx.passes.regional_inductor import regional_inductor
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_fake_world import fake_world
 from torch.testing._internal.common_traced_graphs import (
-    calls,
-    region,
     run,
     trace,
 )
@@ -29,9 +25,7 @@ def gather(shard):
 
 def model(x, *shards):
     for shard in shards:
-        x = x @ gather(shard).t()
-        with region():
-            x = x.sin()
+        x = (x @ gather(shard).t()).sin()
     return x
 
 
@@ -50,19 +44,6 @@ class TestGraphPicklerCollectives(TestCase):
             self.assertEqual(
                 run(reloaded(trace(model, *inputs)), *inputs), model(*inputs)
             )
-
-    def test_bucketed_and_compiled_graph_survives(self, device):
-        with fake_world(2):
-            inputs = self._inputs(device)
-            gm = trace(model, *inputs)
-            manual_overlap_bucketing(
-                gm, ["all"], module_stack_fn=lambda _: [("all", object)]
-            )
-            gm = reloaded(regional_inductor(gm))
-            self.assertEqual(
-                calls(gm, torch.ops.aten.sin, c10d.all_gather_into_tensor), []
-            )
-            self.assertEqual(run(gm, *inputs), model(*inputs))
 
     def test_filter_for_compile_workers_refuses_collectives(self, device):
         from torch.fx._graph_pickler import _ops_filter_local

@@ -6,90 +6,27 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._inductor.fx_passes.graph_view import get_subgraph_by_path, make_graph_view
-from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
 )
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.simple_fsdp import data_parallel, reshard_after_forward
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     parallelize_module,
-    RowwiseParallel,
 )
 from torch.fx.experimental.traced_step import trace_step
 from torch.fx.traceback import annotate
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_fake_world import fake_world
 from torch.testing._internal.common_ranks import run_on_ranks
+from torch.testing._internal.common_simple_fsdp import check_all_modes, step
 from torch.testing._internal.common_traced_graphs import calls, trace
 from torch.testing._internal.common_utils import run_tests, TestCase
-from torch.utils.checkpoint import checkpoint
 
 
 c10d = torch.ops._c10d_functional
-
-
-def data_parallel(*args, **kwargs):
-    from torch.distributed.simple_fsdp import data_parallel
-
-    return data_parallel(*args, **kwargs)
-
-
-class Model(nn.Module):
-    """Has uneven, empty, tied, frozen and scalar parameters, and reads a child's."""
-
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = nn.Linear(5, 6), nn.Linear(6, 5)
-        self.first, self.last = nn.Linear(5, 5), nn.Linear(5, 5)
-        self.last.weight = self.first.weight
-        self.first.bias.requires_grad_(False)
-        self.head = nn.Linear(5, 1)
-        self.scale = nn.Parameter(torch.tensor(2.0))
-
-    def _head(self, x):
-        return (x @ self.head.weight.t() + self.head.bias).tanh() * self.scale
-
-    def forward(self, x):
-        x = self.last(self.down(self.up(self.first(x)).tanh()))
-        return checkpoint(self._head, x, use_reentrant=False)
-
-
-def step(model, x):
-    loss = model(x).square().mean()
-    return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
-
-
-def check_mode(device, mode, mesh, tp_mesh=None, dtype=torch.float32):
-    from torch.distributed.simple_fsdp import reshard_after_forward
-
-    reference = Model().to(device)
-    model = copy.deepcopy(reference)
-    if tp_mesh is not None:
-        plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
-        parallelize_module(model, tp_mesh, plan)
-    data_parallel(model.first, mesh, mode, param_dtype=dtype)
-    data_parallel(model, mesh, mode, param_dtype=dtype)
-    state = {name: p.full_tensor() for name, p in model.state_dict().items()}
-    torch.testing.assert_close(state, dict(reference.state_dict()))
-
-    batch = torch.randn(mesh.size(), 3, 5, device=device)
-    x = batch[mesh.mesh.flatten().tolist().index(dist.get_rank())].to(dtype)
-    traced = trace_step(step, model, x)
-    reshard_after_forward(traced.graph_module)
-    plan = [["first", "up"], ["down", "last", "head", "scale"]]
-    manual_overlap_bucketing(traced.graph_module, plan)
-    tolerance = 1e-5 if dtype == torch.float32 else 5e-2
-    for gradients in (step(model, x), traced(model, x)):
-        params = [p for p in model.parameters() if p.requires_grad]
-        for p, actual, expected in zip(
-            params, gradients, step(reference, batch), strict=True
-        ):
-            TestCase().assertEqual(actual.placements, p.placements)
-            torch.testing.assert_close(
-                actual.full_tensor(), expected, atol=tolerance, rtol=tolerance
-            )
 
 
 def check_replicas_start_alike(device, mesh):
@@ -99,16 +36,9 @@ def check_replicas_start_alike(device, mesh):
     torch.testing.assert_close(model.weight.to_local(), torch.ones(2, 2, device=device))
 
 
-def check_all_modes(device):
-    flat = init_device_mesh(device, (4,))
-    square = init_device_mesh(device, (2, 2), mesh_dim_names=("outer", "inner"))
-    check_mode(device, "replicate", flat)
-    check_mode(device, "fully_shard", flat)
-    check_mode(device, "hybrid_shard", square)
-    check_mode(device, "hybrid_shard", square, dtype=torch.bfloat16)
-    check_mode(device, "fully_shard", square["outer"], square["inner"])
-    check_mode(device, "replicate", square["outer"], square["inner"])
-    check_replicas_start_alike(device, flat)
+def check_on_ranks(device):
+    check_all_modes(device, reshard_after_forward)
+    check_replicas_start_alike(device, init_device_mesh(device, (4,)))
 
 
 class TestDataParallel(TestCase):
@@ -192,7 +122,7 @@ class TestDataParallel(TestCase):
 
 class TestDataParallelOnRanks(TestCase):
     def test_gradients_match_the_unsharded_model(self, device):
-        run_on_ranks(4, device, check_all_modes)
+        run_on_ranks(4, device, check_on_ranks)
 
 
 instantiate_device_type_tests(

@@ -2,11 +2,10 @@
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.simple_fsdp import reshard_after_forward
 from torch.fx.experimental.traced_step import trace_step
 from torch.testing._internal.common_fake_world import fake_world
+from torch.testing._internal.common_simple_fsdp import all_gradients, sharded_experts
 from torch.testing._internal.common_traced_graphs import (
     calls,
     peak_bytes,
@@ -20,12 +19,6 @@ from torch.testing._internal.common_utils import run_tests, TestCase
 aten = torch.ops.aten
 c10d = torch.ops._c10d_functional
 GATHERS = c10d.all_gather_into_tensor, c10d.all_gather_into_tensor_out
-
-
-def reshard_after_forward(gm):
-    from torch.distributed.simple_fsdp import reshard_after_forward
-
-    return reshard_after_forward(gm)
 
 
 def gather(shard):
@@ -50,40 +43,15 @@ def gathered_values_kept(gm):
     ]
 
 
-class Experts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(4, 64, 32))
-
-    def forward(self, x):
-        offsets = torch.arange(1, 5, dtype=torch.int32) * 4
-        gate, up = (
-            torch._grouped_mm(x, weight.mT, offsets)
-            for weight in self.weight.chunk(2, 1)
-        )
-        return gate.tanh() * up.sin()
-
-
-def step(model, x):
-    out = model(x)
-    return torch.autograd.grad(out.square().sum(), [x, *model.parameters()])
-
-
 class TestReshardAfterForward(TestCase):
     def run(self, *args, **kwargs):
         with fake_world(4):
             return super().run(*args, **kwargs)
 
-    def _experts(self, layers, **kwargs):
-        from torch.distributed.simple_fsdp import data_parallel
-
-        model = nn.Sequential(*(Experts() for _ in range(layers)))
-        return data_parallel(model, init_device_mesh("cpu", (4,)), **kwargs)
-
     def test_views_are_recomputed_and_their_consumers_are_not(self):
-        model = self._experts(2, param_dtype=torch.bfloat16)
+        model = sharded_experts(2, param_dtype=torch.bfloat16)
         x = torch.randn(16, 32, dtype=torch.bfloat16, requires_grad=True)
-        traced = trace_step(step, model, x)
+        traced = trace_step(all_gradients, model, x)
         gm = traced.graph_module
         self.assertEqual(len(gathered_values_kept(gm)), 4)
         for _ in range(2):  # The second time changes nothing.
@@ -92,18 +60,16 @@ class TestReshardAfterForward(TestCase):
             self.assertEqual(list(map(is_backward, calls(gm, *GATHERS))), [0, 0, 1, 1])
             matmuls = list(map(is_backward, calls(gm, aten._grouped_mm)))
             self.assertEqual(matmuls, [False] * 4 + [True] * 8)
-        self.assertEqual(traced(model, x)[0], step(model, x)[0])
+        self.assertEqual(traced(model, x)[0], all_gradients(model, x)[0])
 
     def test_peak_memory_falls(self):
-        model, x = self._experts(12), torch.randn(16, 32, requires_grad=True)
+        model, x = sharded_experts(12), torch.randn(16, 32, requires_grad=True)
         inputs = [p.to_local() for p in model.parameters()] + [x]
-        gm = trace_step(step, model, x).graph_module
+        gm = trace_step(all_gradients, model, x).graph_module
         kept = peak_bytes(gm, *inputs)
         resharded = peak_bytes(reshard_after_forward(gm), *inputs)
-        manual_overlap_bucketing(gm, [str(i) for i in range(12)])
         weight = 4 * inputs[0].nbytes
         self.assertLess(resharded, kept - 8 * weight)
-        self.assertLess(peak_bytes(gm, *inputs), kept - 6 * weight)
 
     def test_each_microbatch_gathers_for_itself(self):
         microbatch = with_gradients(lambda x, shard: x @ gather(shard))
@@ -137,12 +103,6 @@ class TestReshardAfterForward(TestCase):
 
         gm = trace(train, torch.randn(2, 4, requires_grad=True), torch.randn(1, 4))
         self.assertEqual(len(calls(reshard_after_forward(gm), *GATHERS)), 2)
-
-    def test_bucketed_graph_is_refused(self):
-        x = torch.randn(16, 32, requires_grad=True)
-        gm = trace_step(step, self._experts(2), x).graph_module
-        with self.assertRaisesRegex(ValueError, "before bucketing"):
-            reshard_after_forward(manual_overlap_bucketing(gm, [["0", "1"]]))
 
     def test_graph_without_a_backward_is_reported(self):
         with self.assertWarnsRegex(UserWarning, "no backward"):

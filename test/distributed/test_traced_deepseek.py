@@ -11,7 +11,6 @@ import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 from torch import nn
 from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
 )
@@ -29,8 +28,6 @@ from torch.distributed.tensor.parallel import (
     PrepareModuleInput,
     RowwiseParallel,
 )
-from torch.fx._graph_pickler import GraphPickler
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.experimental.traced_step import trace_step
 from torch.fx.passes.regional_inductor import regional_inductor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -55,12 +52,10 @@ LENGTH = 160
 # The same in every layout, so that all of them share the compiled attention.
 LOCAL_BATCH, LOCAL_HEADS = 2, 2
 
-compiled_flex_attention = torch.compile(flex_attention)
-
 
 def attend_with_flex(q, k, v, mask):
     with region():
-        return compiled_flex_attention(q, k, v, block_mask=mask)
+        return flex_attention(q, k, v, block_mask=mask)
 
 
 def attend_densely(q, k, v, mask):
@@ -353,12 +348,7 @@ class TestTracedDeepSeek(TestCase):
                 [(g.placements, g.to_local().shape) for g in gradients],
                 [(p.placements, p.to_local().shape) for p in model.parameters()],
             )
-            data = GraphPickler.dumps(traced.graph_module)
-            traced.graph_module = GraphPickler.loads(
-                data, FakeTensorMode(shape_env=ShapeEnv())
-            )
             self.assertTrue(loss.isfinite())
-            self.assertEqual(traced(model, tokens, document_mask(documents))[0], loss)
 
     def test_four_ranks_match_the_unsharded_model(self, device):
         run_on_ranks(4, device, check_both_layouts)

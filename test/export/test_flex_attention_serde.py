@@ -7,6 +7,7 @@ from torch._dynamo.test_case import run_tests, TestCase
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near,
     assert_near_with_grads,
     dense_attention,
@@ -45,6 +46,7 @@ class Alibi(torch.nn.Module):
         return flex_attention(q, k, v, self.score_mod)
 
 
+@allow_cpu_gradients()
 class TestFlexAttentionSerde(TestCase):
     @parametrize("strict", [False, True])
     def test_score_mod_with_a_parameter(self, device, strict):

@@ -1,7 +1,6 @@
 # Owner(s): ["module: flex attention"]
 
 import copy
-import inspect
 import itertools
 from unittest import mock
 
@@ -15,6 +14,7 @@ from torch.nn.attention.flex_attention import (
 )
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near,
     assert_near_with_grads,
     dense_attention,
@@ -44,8 +44,6 @@ def widths(mask):
 
 class TestCompactBlockMask(TestCase):
     def test_is_off_by_default(self, device):
-        parameters = inspect.signature(create_block_mask).parameters
-        self.assertIn("compact", parameters)
         mask = create_block_mask(documents(packed(device, 100)), 1, 1, 768, 768, device)
         self.assertEqual(widths(mask), [6] * 4)
 
@@ -109,6 +107,7 @@ class TestCompactBlockMask(TestCase):
             self.assertEqual(str(actual), str(expected))
             self.assertIn(f"sparsity={expected.sparsity():.2f}%", repr(actual))
 
+    @allow_cpu_gradients()
     def test_eager_attention(self, device):
         mask_mod = documents(packed(device, 100, 150, length=256))
         mask = create_block_mask(mask_mod, 2, None, 256, 256, device, 32, compact=True)

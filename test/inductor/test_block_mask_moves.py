@@ -27,7 +27,11 @@ from torch.testing._internal.common_mask_mods import (
     WAYS_TO_CAPTURE,
 )
 from torch.testing._internal.common_ranks import run_on_ranks
-from torch.testing._internal.common_utils import parametrize
+from torch.testing._internal.common_utils import (
+    parametrize,
+    slowTest,
+    subtest,
+)
 
 
 def table_of(mask):
@@ -129,7 +133,9 @@ def train_with_masks_from_the_cpu(device, wrapper):
 
 class TestMovesToTheGpu(TestCase):
     @parametrize(
-        "hold", [by_nested_masks, by_global], name_fn=lambda hold: hold.__name__
+        "hold",
+        [by_nested_masks, subtest(by_global, decorators=[slowTest])],
+        name_fn=lambda hold: hold.__name__,
     )
     def test_pinned_mask(self, device, hold):
         ids, qkv = document_ids("cpu", 100, 128), make_qkv(device)
@@ -154,7 +160,7 @@ class TestMovesToTheGpu(TestCase):
         expected = dense_attention(*qkv, by_closure(ids.to(device)))
         assert_near_with_grads(attend(*qkv, document_mask(ids)), expected, qkv)
 
-    @parametrize("wrapper", ["ddp", "fsdp1", "fsdp2"])
+    @parametrize("wrapper", ["ddp", subtest("fsdp1", decorators=[slowTest]), "fsdp2"])
     def test_data_parallel_wrappers_keep_cuda_graphs(self, device, wrapper):
         run_on_ranks(2, device, train_with_masks_from_the_cpu, wrapper)
 

@@ -24,6 +24,7 @@ from torch.nn.attention.flex_attention import (
 )
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near,
     assert_near_with_grads,
     dense_attention,
@@ -36,6 +37,7 @@ from torch.testing._internal.common_mask_mods import (
     document_mask,
     WAYS_TO_CAPTURE,
 )
+from torch.testing._internal.common_utils import TEST_WITH_SLOW
 from torch.utils.data import DataLoader
 
 
@@ -190,6 +192,7 @@ def draw_mask_mod(draw, device, length):
     return mask_mod
 
 
+@allow_cpu_gradients()
 class TestChainsOfTransforms(TestCase):
     def test_always_match_dense_attention(self, device):
         def clone_leaves(mask):
@@ -204,7 +207,7 @@ class TestChainsOfTransforms(TestCase):
             lambda mask: mask.to("cpu").to(device),
             torch.compile(clone_leaves, backend="eager", fullgraph=True),
         ]
-        for seed in range(30):
+        for seed in range(30 if TEST_WITH_SLOW else 5):
             torch._dynamo.reset()
             draw = random.Random(seed)
             length = draw.choice([130, 256])
@@ -218,7 +221,10 @@ class TestChainsOfTransforms(TestCase):
             mask = clone_leaves(mask)
             for leaf in pytree.tree_leaves(original):
                 leaf.zero_()  # anything left behind now gives a wrong result
-            backend = "inductor" if self.device_type == "cuda" and seed < 3 else "eager"
+            is_lowered = self.device_type == "cuda" and seed < (
+                3 if TEST_WITH_SLOW else 1
+            )
+            backend = "inductor" if is_lowered else "eager"
             attend = torch.compile(
                 flex_attention, backend=backend, fullgraph=True, dynamic=seed % 5 == 4
             )

@@ -23,6 +23,7 @@ from torch.nn.attention.flex_attention import (
 )
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near,
     assert_near_with_grads,
     dense_attention,
@@ -183,6 +184,7 @@ class TestBlockMaskLeaves(TestCase):
         run_on_ranks(1, "cpu", register_another_way)
 
 
+@allow_cpu_gradients()
 class TestBlockMaskTracing(TestCase):
     def assert_follows_a_new_mask(self, device, trace, hold=by_closure):
         qkv = make_qkv(device)

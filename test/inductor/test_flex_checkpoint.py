@@ -7,6 +7,7 @@ from torch._inductor.test_case import run_tests, TestCase
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near_with_grads,
     dense_attention,
     make_qkv,
@@ -25,6 +26,7 @@ def soft_cap(score, b, h, i, j):
     return 2 * (score / 2).tanh()
 
 
+@allow_cpu_gradients()
 class TestCheckpoint(TestCase):
     def check(self, device, run):
         qkv = make_qkv(device, batch=1, length=40)

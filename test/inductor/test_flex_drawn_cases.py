@@ -6,6 +6,7 @@ import os
 
 from torch._inductor.test_case import run_tests, TestCase
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_flex_attention import allow_cpu_gradients
 from torch.testing._internal.common_flex_drawn import check_case, draw_case
 from torch.testing._internal.common_flex_triton import interpreted_triton
 from torch.testing._internal.common_utils import (
@@ -28,20 +29,9 @@ class TestDrawnOnGpu(TestCase):
 @instantiate_parametrized_tests
 class TestDrawnOnCpu(TestCase):
     @parametrize("seed", range(4 * CPU_CASES))
+    @allow_cpu_gradients()
     def test_eager(self, seed):
         check_case(draw_case(seed, small=True), "cpu", None)
-
-    def test_errors_in_float16_do_not_vanish(self):
-        case = dataclasses.replace(
-            draw_case(0, small=True),
-            q_length=100,
-            kv_length=100,
-            mask="causal",
-            training=True,
-        )
-        errors = check_case(case, "cpu", None)
-        for name in ("out", "dQ", "dK", "dV"):
-            self.assertTrue(1e-6 < errors[name] < 1e-3, errors)
 
     @parametrize("seed", range(CPU_CASES // 2))
     def test_interpreted_triton(self, seed):

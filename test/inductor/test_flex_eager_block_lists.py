@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import (
 )
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near,
     assert_near_with_grads,
     dense_attention,
@@ -37,6 +38,7 @@ def explicit_mask(device):
     return block_mask, meaning
 
 
+@allow_cpu_gradients()
 class TestEagerBlockLists(TestCase):
     @parametrize("backend,dynamic", [(None, False), ("aot_eager", True)])
     def test_out_and_gradients(self, device, backend, dynamic):

@@ -8,6 +8,7 @@ from torch.testing._internal.common_device_type import (
     instantiate_device_type_tests,
 )
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near_with_grads,
     dense_attention,
     make_qkv,
@@ -20,6 +21,7 @@ def causal(b, h, i, j):
     return i >= j
 
 
+@allow_cpu_gradients()
 class TestHiddenPairs(TestCase):
     def test_eager_lookup_out_of_range_only_where_hidden(self, device):
         qkv = make_qkv(device, length=40)
@@ -57,6 +59,7 @@ class TestHiddenPairs(TestCase):
             assert_near_with_grads(out, expected, (*qkv, slopes))
 
 
+@allow_cpu_gradients()
 class TestVisiblePairs(TestCase):
     def test_eager_lookup_out_of_range_where_visible(self):
         bias = torch.randn(8)

@@ -1,9 +1,12 @@
 # Owner(s): ["module: flex attention"]
 
+from unittest import mock
+
 import torch
 from torch._dynamo.utils import counters
 from torch._inductor import async_compile, config
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.graph import GraphLowering
 from torch._inductor.test_case import run_tests, TestCase
 from torch.nn.attention.flex_attention import (
     AuxRequest,
@@ -29,6 +32,8 @@ from torch.testing._internal.common_utils import (
     DeterministicGuard,
     instantiate_parametrized_tests,
     parametrize,
+    slowTest,
+    subtest,
 )
 
 
@@ -68,7 +73,7 @@ class TestWithoutGpu(TestCase):
             out.backward(torch.ones_like(out))
         return kernels
 
-    @parametrize("head_dim", [128, 192])
+    @parametrize("head_dim", [subtest(128, decorators=[slowTest]), 192])
     def test_fits_an_h100(self, head_dim):
         _, prepare, backward = self.generate(head_dim)
         self.assertIn("ld.global.v4", compile_for_h100(prepare).ptx)
@@ -78,6 +83,8 @@ class TestWithoutGpu(TestCase):
         self.assertLessEqual(binary.spilled_bytes, 160)
         self.assertFalse(binary.is_serialized)
 
+    # As on a GPU, where a 0-dim tensor is not passed by value.
+    @mock.patch.object(GraphLowering, "is_unspec_arg", lambda *_: False)
     def test_captured_gradients_compile(self):
         scale = torch.ones((), requires_grad=True)
         bias = torch.ones(200, requires_grad=True)
@@ -159,7 +166,7 @@ class TestOnDevice(TestCase):
         self.check(
             qkv,
             causal,
-            lambda s, b, h, i, j: s * scale + bias[h, i - j],
+            lambda s, b, h, i, j: s * scale + bias[h, (i - j).abs()],
             leaves=(*qkv, scale, bias),
         )
 

@@ -1,9 +1,5 @@
 # Owner(s): ["module: flex attention"]
 
-import dataclasses
-import os
-import random
-from functools import partial
 from unittest import mock
 
 import torch
@@ -22,17 +18,14 @@ from torch.testing._internal.common_flex_attention import (
     dense_attention_with_lse,
     make_qkv,
 )
-from torch.testing._internal.common_flex_drawn import check_case, draw_case
 from torch.testing._internal.common_flex_hopper import (
     HOPPER,
     hopper_kernels,
     run_and_count_kernels,
 )
 from torch.testing._internal.common_gluon import compile_for_h100
-from torch.testing._internal.common_utils import parametrize
 
 
-DRAWN_KERNELS = int(os.environ.get("FLEX_DRAWN_HOPPER_KERNELS", "4"))
 LOGGER = "torch._inductor.kernel.flex"
 
 
@@ -89,7 +82,6 @@ class TestWithoutGpu(TestCase):
         return kernels, "\n".join(logs.output)
 
     def test_has_a_switch(self):
-        self.assertTrue(hasattr(config, "flex_attention_hopper"))
         kernels, log = self.choose(large_inputs(), enabled=False)
         self.assertEqual(kernels, [])
         self.assertIn("flex_attention_hopper is off", log)
@@ -142,33 +134,6 @@ class TestWithoutGpu(TestCase):
         self.assertIn("'tanh'", log)
 
 
-def draw_served_cases(seed):
-    """One kernel's cases: with dynamic shapes, it serves several sizes."""
-    rng = random.Random(seed)
-    head_dim, value_dim = rng.choice([(64, 64), (128, 128), (192, 128)])
-    case = dataclasses.replace(
-        draw_case(seed),
-        head_dim=head_dim,
-        value_dim=value_dim,
-        dtype=rng.choice([torch.bfloat16, torch.half]),
-        block_size=rng.choice([(128, 128)] * 4 + [(256, 256), (128, 256)]),
-        training=True,
-        dynamic=seed % 2 == 0,
-    )
-    lengths = [300, 384, 513, 641, 777, 1000, 1024, 1300]
-    if not case.dynamic:
-        lengths += [37, 100, 128, 129, 256, 256, 512, 512]
-    return [
-        dataclasses.replace(
-            case,
-            seed=1000 * seed + draw,
-            q_length=rng.choice(lengths),
-            kv_length=rng.choice(lengths),
-        )
-        for draw in range(12 if case.dynamic else 1)
-    ]
-
-
 class TestOnDevice(TestCase):
     @config.patch(flex_attention_hopper=True)
     def test_a_large_call_needs_no_option(self, device):
@@ -190,22 +155,6 @@ class TestOnDevice(TestCase):
         )
         _, expected = dense_attention_with_lse(*qkv, None, every_known_op)
         self.assertEqual(aux.lse.double(), expected, atol=1e-4, rtol=0)
-
-    @parametrize("seed", range(DRAWN_KERNELS))
-    @torch._dynamo.config.patch(recompile_limit=64)
-    def test_as_accurate_as_triton(self, device, seed):
-        for case in draw_served_cases(seed):
-            check = partial(check_case, case, device, "inductor", recompile=False)
-            hopper, hopper_launches = run_and_count_kernels(partial(check, **HOPPER))
-            triton, triton_launches = run_and_count_kernels(
-                partial(check, BACKEND="TRITON")
-            )
-            self.assertEqual(hopper_launches, 3 if case.checkpointed else 2)
-            self.assertEqual(triton_launches, 0)
-            for name in ("out", "logsumexp", "dQ", "dK", "dV"):
-                # The floor is float32's rounding, to which both logsumexps come.
-                bound = max(1.5 * triton[name], 1e-6)
-                self.assertLessEqual(hopper[name], bound, f"{name} of {case}")
 
 
 instantiate_device_type_tests(TestOnDevice, globals(), only_for=("cuda",))

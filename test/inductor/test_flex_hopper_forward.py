@@ -23,6 +23,8 @@ from torch.testing._internal.common_gluon import (
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
+    slowTest,
+    subtest,
 )
 
 
@@ -59,7 +61,7 @@ class TestWithoutGpu(TestCase):
             torch.compile(flex_attention)(*inputs("cpu"))
         self.assertEqual(kernels, [])
 
-    @parametrize("head_dim", [128, 192])
+    @parametrize("head_dim", [subtest(128, decorators=[slowTest]), 192])
     def test_fits_an_h100(self, head_dim):
         mask = create_block_mask(causal, None, None, 256, 256, "cpu")
         kernel = self.generate(*inputs("cpu", head_dim), block_mask=mask)

@@ -1,7 +1,10 @@
 # Owner(s): ["module: flex attention"]
 
 
+from unittest import mock
+
 import torch
+from torch._inductor.graph import GraphLowering
 from torch._inductor.test_case import run_tests, TestCase
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
@@ -16,12 +19,13 @@ from torch.testing._internal.common_utils import parametrize
 
 class TestScalarGradients(TestCase):
     @parametrize("compiled", [False, True])
+    # As on a GPU, where a 0-dim tensor is not passed by value.
+    @mock.patch.object(GraphLowering, "is_unspec_arg", lambda *_: False)
     def test_learned_scalar_used_twice(self, device, compiled):
         qkv = make_qkv(device, batch=1, length=30)
         learned = torch.tensor([0.7], device=device, requires_grad=True)
 
         def run(attention):
-            # Computed, or Inductor would pass a CPU scalar by value.
             scalar = learned.sum()
             return attention(
                 *qkv,

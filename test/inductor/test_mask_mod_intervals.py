@@ -1,11 +1,14 @@
 # Owner(s): ["module: flex attention"]
 
-import importlib.util
 import itertools
 import random
 
 import torch
+from torch.nn.attention._mask_analysis import intervals
+from torch.nn.attention._mask_analysis.program import compute, Program
+from torch.nn.attention._mask_analysis.trace import trace
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_mask_expressions import DRAWS, Expressions
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
@@ -20,14 +23,6 @@ def block_extremes(value):
 
 class TestMaskModIntervals(TestCase):
     def test_bounds_contain_every_value(self, device):
-        self.assertIsNotNone(
-            importlib.util.find_spec("torch.nn.attention._mask_analysis")
-        )
-        from torch.nn.attention._mask_analysis import intervals
-        from torch.nn.attention._mask_analysis.program import compute, Program
-        from torch.nn.attention._mask_analysis.trace import trace
-        from torch.testing._internal.common_mask_expressions import DRAWS, Expressions
-
         def check(node, exact, bounds):
             if isinstance(bounds, intervals.Interval):
                 lo, hi = block_extremes(exact)

@@ -64,6 +64,11 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
     ]
 
 
+def _returns_its_input(func: Any) -> bool:
+    returns = func._schema.returns
+    return bool(returns) and returns[0].alias_info is not None
+
+
 def _clone(tensors: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, torch.clone, tensors)
 
@@ -96,8 +101,9 @@ class _RecordResults(_ResultsMode):
         out = func(*args, **kwargs)
         if self.applies_to(func, args, kwargs):
             written = _written(func, args, kwargs)
+            fresh = None if _returns_its_input(func) else out
             # Copies, since the region may go on to write to them.
-            self.results.append((func, _clone(out), _clone(written)))
+            self.results.append((func, _clone(fresh), _clone(written)))
         return out
 
 
@@ -117,10 +123,7 @@ class _ReplayResults(_ResultsMode):
         targets = _written(func, args, kwargs)
         for target, value in zip(*map(pytree.tree_leaves, (targets, written))):
             target.copy_(value)
-        returns = func._schema.returns
-        if returns and returns[0].alias_info is not None:
-            return targets[0]
-        return _clone(out)
+        return targets[0] if _returns_its_input(func) else _clone(out)
 
 
 class TracedCheckpoint:

@@ -18,6 +18,7 @@ from torch.nn.attention.flex_attention import (
 )
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near,
     assert_near_with_grads,
     dense_attention,
@@ -52,6 +53,7 @@ class Batch:
     masks: dict
 
 
+@allow_cpu_gradients()
 class TestBlockMaskMicrobatches(TestCase):
     @parametrize("make_mask", [with_shared_tables, document_mask], name_fn=name_of)
     def test_uneven_chunks_see_their_rows_and_compile_once_a_size(

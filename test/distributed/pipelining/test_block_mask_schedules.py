@@ -20,6 +20,7 @@ from torch.distributed.pipelining import (
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near,
     dense_attention,
     document_ids,
@@ -142,12 +143,14 @@ def train_a_traced_pipeline(device):
         check_step(device, schedule, model, dict(stage.submod.named_parameters()), cuts)
 
 
+@allow_cpu_gradients()
 def train_in_every_way(device):
     train_with_schedules(device, SCHEDULES, positional=False)
     train_with_schedules(device, [ScheduleGPipe], positional=True)
     train_a_traced_pipeline(device)
 
 
+@allow_cpu_gradients()
 class TestBlockMaskInPipelines(TestCase):
     def test_a_traced_pipe_follows_new_tensors_but_no_other_function(self, device):
         model, ids = Model(2).to(device), document_ids(device, 100, 128)

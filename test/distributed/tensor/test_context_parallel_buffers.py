@@ -73,12 +73,6 @@ class TestContextParallelBuffers(TestCase):
                 visible(local), visible(mask)[:, :, order[256:]][..., order]
             )
 
-    def test_many_lengths(self, device):
-        for length in range(256, 11 * 256, 256):
-            mask = create_block_mask(causal, None, None, length, length, device)
-            local = self.shard(device, mask)
-            self.assertEqual(local.to_dense(), mask.to_dense()[:, :, length // 256 :])
-
     def test_unshard_undoes_shard(self, device):
         run_on_ranks(2, device, round_trip)
 

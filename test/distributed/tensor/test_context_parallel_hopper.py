@@ -6,6 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import experimental
 from torch.nn.attention.flex_attention import flex_attention
+from torch.testing._internal.common_context_parallel import spans_mask
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_fake_world import fake_world
 from torch.testing._internal.common_flex_attention import (
@@ -23,17 +24,19 @@ from torch.testing._internal.common_utils import (
     DeterministicGuard,
     parametrize,
     run_tests,
+    slowTest,
+    subtest,
     TestCase,
 )
 
 
 LENGTH = 1900
-# The offsets without and with padding, and the plan's options.
+# The documents, and the plan's options.
 PACKINGS = [
-    ([0, 70, 1200, 1210, 1700], [0, 90, 1300, 1400, 1890], {"exchange": "all_to_all"}),
-    ([0, 1900], [0, 1900], {"exchange": "all_gather"}),
-    ([0, 900], [0, 900], {"balance": False}),  # The last rank holds only padding.
-    ([0, 128, 200], [0, 128, 256], {}),
+    ([(0, 70), (90, 1220), (1300, 1310), (1400, 1890)], {"exchange": "all_to_all"}),
+    ([(0, 1900)], {"exchange": "all_gather"}),
+    ([(0, 900)], {"balance": False}),  # The last rank holds only padding.
+    ([(0, 128), (128, 200)], {}),
 ]
 
 
@@ -49,9 +52,8 @@ def check_on_ranks(device, dtype, head_dim, score_mod):
     counter = CompileCounterWithBackend("inductor")
     attend = torch.compile(flex_attention, backend=counter, fullgraph=True)
 
-    def make_plan(lengths, padded, options):
-        offsets = (torch.tensor(x, device=device) for x in (lengths, padded))
-        mask = experimental.create_packed_block_mask(*offsets, length=LENGTH)
+    def make_plan(spans, options):
+        mask = spans_mask(device, spans, LENGTH)
         out = dense_attention(*inputs, mask.mask_mod, score_mod)
         expected = out, *torch.autograd.grad(out, inputs, cotangent.double())
         return experimental.ContextParallelPlan(mask, mesh, **options), expected
@@ -88,7 +90,7 @@ def check_on_ranks(device, dtype, head_dim, score_mod):
 
 class TestWithoutGpu(TestCase):
     def test_forward_takes_the_hopper_kernel(self):
-        mask = experimental.create_packed_block_mask(torch.tensor([0, 100, 500]))
+        mask = spans_mask("cpu", [(0, 100), (100, 500)], 500)
         inputs = make_qkv("cpu", 2, 2, 256, 64, dtype=torch.half, requires_grad=False)
         with fake_world(2), hopper_kernels() as kernels:
             plan = experimental.ContextParallelPlan(mask, init_device_mesh("cpu", (2,)))
@@ -101,8 +103,8 @@ class TestContextParallelHopper(TestCase):
         "world_size, dtype, head_dim, score_mod",
         [
             (2, torch.bfloat16, 192, None),
-            (3, torch.float16, 64, penalty),
-            (4, torch.bfloat16, 128, None),
+            subtest((3, torch.float16, 64, penalty), decorators=[slowTest]),
+            subtest((4, torch.bfloat16, 128, None), decorators=[slowTest]),
         ],
         name_fn=lambda world_size, *_: f"{world_size}_ranks",
     )

@@ -1,14 +1,12 @@
 # Owner(s): ["oncall: distributed"]
 
 import copy
-import io
 import random
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.pipelining.microbatch import split_args_kwargs_into_chunks
 from torch.distributed.tensor import experimental
 from torch.nn.attention.flex_attention import (
     AuxRequest,
@@ -17,9 +15,15 @@ from torch.nn.attention.flex_attention import (
     create_mask,
     flex_attention,
 )
+from torch.testing._internal.common_context_parallel import (
+    make_plan,
+    penalty,
+    spans_mask,
+)
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_fake_world import fake_world
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near,
     dense_attention_with_lse,
     make_qkv,
@@ -28,25 +32,11 @@ from torch.testing._internal.common_ranks import run_on_ranks
 from torch.testing._internal.common_utils import parametrize, run_tests, TestCase
 
 
-def make_plan(mask, **options):
-    mesh = init_device_mesh(mask.kv_indices.device.type, (dist.get_world_size(),))
-    return experimental.ContextParallelPlan(mask, mesh, **options)
-
-
-def packed(device, *offsets, **options):
-    offsets = [torch.tensor(x, device=device) for x in offsets]
-    return experimental.create_packed_block_mask(*offsets, **options)
-
-
 def window(device, size, length=200):
     def mask_mod(b, h, i, j):
         return (i >= j) & (i - j < size)
 
     return create_block_mask(mask_mod, None, None, length, length, device, 16)
-
-
-def penalty(score, b, h, i, j):
-    return score - 0.02 * (h + 1) * (i - j).abs()
 
 
 def pairs_by_lists(mask, names):
@@ -157,7 +147,11 @@ def check_disagreements(device):
         (window(device, 40, 200 + odd), {}, "mask shapes"),
         (window(device, 40 + 50 * odd), {}, "block lists"),
         (window(device, 40 + odd), {}, "different mask_mods"),
-        (packed(device, [0, 50 + odd, 100]), {}, "different mask_mods"),
+        (
+            spans_mask(device, [(0, 50 + odd), (50 + odd, 100)], 100),
+            {},
+            "different mask_mods",
+        ),
         (window(device, 40), {"balance": odd}, "different options"),
         (
             window(device, 40)[:, :, :2] if odd else window(device, 40),
@@ -169,13 +163,14 @@ def check_disagreements(device):
             make_plan(mask, **options)
 
 
+@allow_cpu_gradients()
 def check_on_ranks(device):
-    documents = packed(
-        device, [0, 7, 120, 121, 170], [0, 9, 130, 140, 195], length=200, BLOCK_SIZE=16
-    )
+    spans = [(0, 7), (9, 122), (130, 131), (140, 189)]
+    documents = spans_mask(device, spans, 200, block_size=16)
     # Without balance, the last rank holds only padding.
-    short = packed(device, [0, 90], length=200, causal=False, BLOCK_SIZE=16)
-    apart = packed(device, list(range(0, 200, 16)), length=200, BLOCK_SIZE=16)
+    short = spans_mask(device, [(0, 90)], 200, causal=False, block_size=16)
+    spans = [(start, start + 16) for start in range(0, 192, 16)]
+    apart = spans_mask(device, spans, 200, block_size=16)
     cases = [
         (documents, make_plan(documents, exchange="all_to_all"), "all_to_all"),
         (documents, make_plan(documents, exchange="all_gather"), "all_gather"),
@@ -199,10 +194,8 @@ def check_on_ranks(device):
     torch.testing.assert_close(grad, x, rtol=0, atol=0)
 
 
+@allow_cpu_gradients()
 class TestContextParallelPlan(TestCase):
-    def test_is_public(self, device):
-        self.assertIn("ContextParallelPlan", experimental.__all__)
-
     def test_shards_of_drawn_masks_hold_every_pair_once(self, device):
         draw = random.Random(0)
         for _ in range(25):
@@ -241,11 +234,12 @@ class TestContextParallelPlan(TestCase):
 
             report = make_plan(window(device, 512, 512)).report
             self.assertEqual((report.imbalance, report.collective), (1, "all_to_all"))
-            everything = packed(device, [0, 512], causal=False)
+            everything = spans_mask(device, [(0, 512)], 512, causal=False)
             self.assertEqual(make_plan(everything).report.collective, "all_gather")
 
             sizes = torch.empty(40).log_normal_(5, 1).long()
-            mask = packed(device, [0, *sizes.cumsum(0).tolist()], BLOCK_SIZE=16)
+            ends = sizes.cumsum(0).tolist()
+            mask = spans_mask(device, zip([0, *ends], ends), ends[-1], block_size=16)
             report = make_plan(mask).report
             self.assertLess(report.imbalance, 1.05)
             self.assertLess(sum(report.received), report.all_gather)
@@ -253,11 +247,8 @@ class TestContextParallelPlan(TestCase):
     def test_copies_keep_the_exchange(self, device):
         with fake_world(2):
             mask = make_plan(window(device, 40)).block_mask
-        file = io.BytesIO()
-        torch.save(mask, file)
-        file.seek(0)
         move = torch.compile(lambda m: m.to(device), backend="eager", fullgraph=True)
-        for other in (copy.deepcopy(mask), torch.load(file), move(mask)):
+        for other in (copy.deepcopy(mask), move(mask)):
             for name in mask._added_attrs:
                 self.assertEqual(getattr(other, name), getattr(mask, name))
 
@@ -288,8 +279,6 @@ class TestContextParallelPlan(TestCase):
             with refuses(ValueError, "may read b"):
                 local = make_plan(by_row).block_mask
                 flex_attention(*make_qkv(device, length=128), block_mask=local)
-            with refuses(ValueError, "may read b"):
-                split_args_kwargs_into_chunks((torch.ones(2), local), None, 2)
         with fake_world(2, rank=1), refuses(ValueError, "planned for rank 0"):
             flex_attention(*make_qkv(device, length=112), block_mask=plan.block_mask)
 

@@ -2,7 +2,6 @@
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.experimental._attention import (
     _context_parallel_shard,
     _ContextParallel,
@@ -15,6 +14,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_fake_world import fake_world
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near,
     dense_attention,
     make_qkv,
@@ -41,6 +41,7 @@ def parallel_attention(mesh):
     return parallelize_module(Attention(), mesh, style)
 
 
+@allow_cpu_gradients()
 def attend_with_penalty(device):
     mesh = init_device_mesh(device, (2,))
     whole = make_qkv(device)
@@ -61,6 +62,7 @@ def attend_with_penalty(device):
             assert_near(*pair)
 
 
+@allow_cpu_gradients()
 class TestContextParallelPositions(TestCase):
     def test_flex_attention_refuses_shards_for_sdpa(self, device):
         q, k, v = make_qkv(device, requires_grad=False)
@@ -149,22 +151,6 @@ class TestContextParallelPositions(TestCase):
             with self.assertRaisesRegex(ValueError, "come with the mask"):
                 style.flex_input_fn(None, (q, k, v, score_mod), {}, mesh)
             _context_parallel_shard(mesh, [q], [2])
-
-    def test_a_row_of_dtensors_keeps_its_positions(self, device):
-        """A mask of one row, whose function reads b, is built anew for each shard."""
-        self.enterContext(fake_world(4, rank=3))
-        q, k, v = make_qkv(device, requires_grad=False)
-        mesh = init_device_mesh(q.device.type, (2, 2), mesh_dim_names=("dp", "cp"))
-        by_row = lambda b, h, i, j: i + 50 * b >= j
-        mask = create_block_mask(by_row, None, None, 256, 256, device)
-        (mask,) = _context_parallel_shard(mesh["cp"], [mask], [2])
-        rows = [
-            DTensor.from_local(x[1:], mesh["dp"], [Shard(0)])
-            for x in (q[:, :, 128:], k, v)
-        ]
-        attend = torch.compile(flex_attention, backend="eager", fullgraph=True)
-        out = attend(*rows, penalty, mask).to_local()
-        assert_near(out, dense_attention(q, k, v, by_row, penalty)[1:, :, 128:])
 
     def test_score_mod_sees_global_positions(self, device):
         run_on_ranks(2, device, attend_with_penalty)

@@ -26,6 +26,7 @@ from torch.nn.attention.flex_attention import (
 )
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
     assert_near,
     dense_attention_with_lse,
     document_ids,
@@ -130,6 +131,7 @@ def prepare(mode, device, inputs):
     return Attention()
 
 
+@allow_cpu_gradients()
 def check_cases(device, mesh_shape, cases, mode):
     mesh = init_device_mesh(device, mesh_shape)
     for case in cases:
@@ -150,6 +152,7 @@ def check_cases(device, mesh_shape, cases, mode):
             assert_near(*pair, f"{name} of {case}")
 
 
+@allow_cpu_gradients()
 class TestFlexAttentionOnDTensors(TestCase):
     def fake_mesh(self):
         dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=4)

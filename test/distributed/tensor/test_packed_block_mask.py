@@ -2,9 +2,21 @@
 
 import torch
 import torch.utils._pytree as pytree
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import experimental
-from torch.nn.attention.flex_attention import create_mask
+from torch.nn.attention.flex_attention import create_mask, flex_attention
+from torch.testing._internal.common_context_parallel import (
+    assert_sum_near,
+    make_plan,
+)
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_flex_attention import (
+    allow_cpu_gradients,
+    assert_near,
+    dense_attention,
+    make_qkv,
+)
+from torch.testing._internal.common_ranks import run_on_ranks
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
@@ -13,10 +25,31 @@ def packed(device, *offsets, **options):
     return experimental.create_packed_block_mask(*offsets, **options)
 
 
-class TestPackedBlockMask(TestCase):
-    def test_is_public(self, device):
-        self.assertIn("create_packed_block_mask", experimental.__all__)
+@allow_cpu_gradients()
+def attend_under_a_plan(device):
+    offsets = [0, 7, 120, 121, 170], [0, 9, 130, 140, 195]
+    inputs = make_qkv(device, length=200)
+    for compact in (False, True):
+        mask = packed(device, *offsets, length=200, BLOCK_SIZE=16, compact=compact)
+        plan = make_plan(mask)
+        shards = [plan.shard(x, 2) for x in inputs]
+        out = plan.unshard(flex_attention(*shards, block_mask=plan.block_mask), 2)
+        expected = dense_attention(*inputs, mask.mask_mod)
+        assert_near(out, expected)
+        grads = torch.autograd.grad(out.square().sum(), inputs)
+        assert_sum_near(
+            grads,
+            torch.autograd.grad(expected.square().sum(), inputs),
+            init_device_mesh(device, (2,)),
+        )
 
+
+class TestUnderAPlan(TestCase):
+    def test_matches_dense_attention(self):
+        run_on_ranks(2, "cpu", attend_under_a_plan)
+
+
+class TestPackedBlockMask(TestCase):
     def test_pairs(self, device):
         for offsets, spans in [
             ([[0, 5, 5, 40]], [(0, 5), (5, 40)]),

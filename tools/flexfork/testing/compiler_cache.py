@@ -41,7 +41,11 @@ def main(compiler: str, *arguments: str) -> int:
         for before, word in zip(("", *arguments), arguments)
         if before not in ("-o", "-include") and os.path.isfile(word)
     ]
-    if "-o" not in arguments[:-1] or len(inputs) != 1 or not inputs[0].endswith(_SOURCES):
+    if (
+        "-o" not in arguments[:-1]
+        or len(inputs) != 1
+        or not inputs[0].endswith(_SOURCES)
+    ):
         os.execv(compiler, [compiler, *arguments])
     words = list(map(_resolved, arguments))
     output = words[place := words.index("-o") + 1]

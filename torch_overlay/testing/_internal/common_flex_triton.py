@@ -21,6 +21,8 @@ from torch._inductor.choices import InductorChoices
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.kernel.flex import flex_attention, flex_decoding
 from torch._inductor.runtime import triton_helpers
+from torch.nn.attention.flex_attention import _apply_kernel_options
+from torch.testing._internal.common_flex_attention import allow_cpu_gradients
 
 
 def _lower_with_triton(query: Any, *args: Any) -> Any:
@@ -32,6 +34,15 @@ def _lower_with_triton(query: Any, *args: Any) -> Any:
         return flex_attention.flex_attention(query, *args)
 
 
+def _options_for_training(query: Any, key: Any, value: Any, *args: Any) -> Any:
+    options = _apply_kernel_options(query, key, value, *args)
+    if query.requires_grad or key.requires_grad or value.requires_grad:
+        options["OUTPUT_LOGSUMEXP"] = (
+            options["OUTPUT_LOGSUMEXP"] or torch.is_grad_enabled()
+        )
+    return options
+
+
 @contextlib.contextmanager
 def triton_templates() -> Iterator[None]:
     """Makes Inductor generate an H100's Triton kernels for CPU tensors."""
@@ -40,7 +51,15 @@ def triton_templates() -> Iterator[None]:
         config.patch(cpu_backend="triton", fx_graph_cache=False, compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False),
         mock.patch.object(flex_attention, "lower_cpu", _lower_with_triton),
-        mock.patch.object(post_grad, "decompose_cpu_flex_attention", lambda gm: None),
+        allow_cpu_gradients(),
+        mock.patch(
+            "torch.nn.attention.flex_attention._apply_kernel_options",
+            _options_for_training,
+        ),
+        # A torch that can train on the CPU would replace the call before it is lowered.
+        mock.patch.object(
+            post_grad, "decompose_cpu_flex_attention", lambda gm: None, create=True
+        ),
         mock.patch.object(flex_decoding, "get_split_k", return_value=3),
         mock.patch.object(
             InductorChoices, "get_config_heuristics", return_value=heuristics
