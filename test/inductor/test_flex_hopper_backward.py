@@ -23,6 +23,8 @@ from torch.testing._internal.common_flex_attention import (
     make_qkv,
 )
 from torch.testing._internal.common_flex_hopper import (
+    emulated_hopper,
+    every_problem,
     HOPPER,
     hopper_kernels,
     run_and_count_kernels,
@@ -51,7 +53,7 @@ def soft_cap(score, b, h, i, j):
 
 
 def inputs(device, head_dim, length, dtype=torch.half, heads=4, **kwargs):
-    kwargs |= {"value_dim": min(head_dim, 128), "dtype": dtype}
+    kwargs = {"value_dim": min(head_dim, 128), "dtype": dtype} | kwargs
     return make_qkv(device, 2, heads, length, head_dim, **kwargs)
 
 
@@ -106,9 +108,52 @@ class TestWithoutGpu(TestCase):
             self.assertNotIn("out_ptr0", kernel.triton_meta["signature"])
         self.assertIn("cp.reduce.async.bulk.tensor", compile_for_h100(kernel).ptx)
 
-    def test_deterministic_mode_keeps_the_triton_backward(self):
-        with DeterministicGuard(True):
-            self.assertEqual(len(self.generate(64)), 1)
+    def test_every_head_and_block_has_tiles(self):
+        from torch._inductor.kernel.flex.hopper.backward_config import backward_config
+
+        for problem in every_problem():
+            tiles = backward_config(problem, is_half=False, ordered=False)
+            self.assertFalse(problem.kv_block % tiles.tile)
+            self.assertFalse(problem.q_block % tiles.step)
+            columns = sum(share.width for role in tiles.roles for share in role.shares)
+            self.assertEqual(columns, tiles.qk_columns * tiles.step // 64)
+
+    @parametrize(
+        "head_dim, value_dim, block",
+        [
+            (128, 128, 128),
+            subtest((40, 64, 128), decorators=[slowTest]),
+            subtest((192, 128, 128), decorators=[slowTest]),
+            (72, 200, 64),
+        ],
+    )
+    def test_emulated(self, head_dim, value_dim, block):
+        def band(b, h, i, j):
+            return (i >= j + 140 * h) & (j // 128 != 1)
+
+        options = {"kv_heads": 1, "kv_length": 400, "value_dim": value_dim}
+        qkv = make_qkv("cpu", 1, 2, 333, head_dim, dtype=torch.half, **options)
+        mask = create_block_mask(band, None, 2, 333, 400, "cpu", block)
+        with emulated_hopper():
+            out, aux = torch.compile(flex_attention)(
+                *qkv, None, mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
+            )
+            expected = dense_attention_with_lse(*qkv, band)
+            assert_near_with_grads((out, aux.lse), expected, qkv)
+
+    def test_deterministic_mode_ignores_the_order_in_which_roles_run(self):
+        qkv = make_qkv("cpu", 1, 1, 256, 64, kv_length=640, dtype=torch.half)
+        cotangent = torch.randn_like(qkv[0])
+        with emulated_hopper(), DeterministicGuard(True):
+            out = torch.compile(flex_attention)(*qkv)
+            first, *others = (
+                torch.autograd.grad(out, qkv, cotangent, retain_graph=True)
+                for _ in range(3)
+            )
+        self.assertEqual(others, [first, first], rtol=0, atol=0)
+        out, _ = dense_attention_with_lse(*qkv)
+        for pair in zip(first, torch.autograd.grad(out, qkv, cotangent.double())):
+            assert_near(*pair)
 
 
 class TestOnDevice(TestCase):
@@ -137,6 +182,12 @@ class TestOnDevice(TestCase):
             inputs(device, 192, 1000),
             lambda b, h, i, j: (i >= j) & (ids[b, i] == ids[b, j]),
         )
+
+    @parametrize("head_dim, value_dim, block", [(256, 256, 128), (72, 8, 64)])
+    def test_other_heads_and_blocks(self, device, head_dim, value_dim, block):
+        qkv = inputs(device, head_dim, 700, value_dim=value_dim, kv_heads=2)
+        mask = create_block_mask(with_gaps, None, 4, 700, 700, device, block)
+        self.check(qkv, with_gaps, mask=mask)
 
     def test_no_mask(self, device):
         self.check(inputs(device, 64, 301, kv_length=777))
@@ -253,19 +304,31 @@ class TestOnDevice(TestCase):
         self.check((q, far.detach().requires_grad_(), v), causal)
 
     def test_deterministic_mode(self, device):
-        qkv = inputs(device, 64, 1024)
+        qkv = inputs(device, 128, 2000, torch.bfloat16, heads=16, kv_heads=8)
         cotangent = torch.randn_like(qkv[0])
+        ids = document_ids(device, 300, 1777, length=2000)
 
-        def gradients(function):
-            out, _ = function(*qkv)
-            return torch.autograd.grad(out, qkv, cotangent.to(out.dtype))
+        def documents(b, h, i, j):
+            return ids[b, i] == ids[b, j]
+
+        mask = create_block_mask(documents, 2, None, 2000, 2000, device)
+        compiled, side = torch.compile(attend), torch.cuda.Stream(priority=-1)
+        square = torch.ones(1024, 1024, device=device)
+
+        def gradients():
+            return torch.autograd.grad(compiled(*qkv, None, mask)[0], qkv, cotangent)
 
         with DeterministicGuard(True):
-            compiled = torch.compile(attend)
-            first, kernels = run_and_count_kernels(lambda: gradients(compiled))
-            self.assertEqual(first, gradients(compiled), atol=0, rtol=0)
-        self.assertEqual(kernels, 1)
-        for pair in zip(first, gradients(dense_attention_with_lse)):
+            first, kernels = run_and_count_kernels(gradients)
+            for run in range(100):
+                with torch.cuda.stream(side):
+                    torch.cuda._sleep(run % 2 * 2_000_000)
+                    for _ in range(run % 20):
+                        square.sin_()
+                self.assertTrue(all(map(torch.equal, first, gradients())))
+        self.assertEqual(kernels, 2)
+        out, _ = dense_attention_with_lse(*qkv, documents)
+        for pair in zip(first, torch.autograd.grad(out, qkv, cotangent.double())):
             assert_near(*pair)
 
     def test_changing_masks_under_cuda_graphs(self, device):

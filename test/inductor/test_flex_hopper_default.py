@@ -86,12 +86,18 @@ class TestWithoutGpu(TestCase):
         self.assertEqual(kernels, [])
         self.assertIn("flex_attention_hopper is off", log)
 
-    def test_each_direction_is_chosen_by_itself(self):
-        qkv = large_inputs(batch=1, heads=128, kv_heads=1)
-        kernels, log = self.choose([x.requires_grad_() for x in qkv])
-        self.assertEqual(len(kernels), 1, log)
+    def test_a_large_call_takes_them_in_both_directions(self):
+        kernels, log = self.choose([x.requires_grad_() for x in large_inputs()])
+        self.assertEqual(len(kernels), 3, log)
         self.assertIn("forward takes the Hopper kernel", log)
-        self.assertRegex(log, "backward takes the Triton kernel.*multiprocessors idle")
+        self.assertIn("backward takes the Hopper kernel", log)
+
+    def test_the_first_of_dynamic_sizes_does_not_decide(self):
+        qkv = large_inputs(batch=2, length=300)
+        for x in qkv:
+            torch._dynamo.mark_dynamic(x, 2)
+        kernels, log = self.choose(qkv)
+        self.assertEqual(len(kernels), 1, log)
 
     def test_a_learned_capture_keeps_the_triton_backward(self):
         qkv = [x.requires_grad_() for x in large_inputs()]
@@ -107,7 +113,7 @@ class TestWithoutGpu(TestCase):
         q, k, v = large_inputs()
         for reason, qkv, options in [
             ("all bfloat16 or all float16", large_inputs(dtype=torch.float), {}),
-            ("too small", large_inputs(length=512), {}),
+            ("too small", large_inputs(batch=1, length=512), {}),
             ("decoding kernel", (q[:, :, :4], k, v), {}),
             ("not aligned", (q, k, torch.empty(8, 16, 2048, 68).half()[..., :64]), {}),
             ("SM_SCALE", (q, k, v), {"SM_SCALE": 1.0}),
@@ -118,7 +124,7 @@ class TestWithoutGpu(TestCase):
             self.assertIn(reason, log)
 
     def test_only_ops_that_are_known_to_compile_are_taken(self):
-        from torch._inductor.kernel.flex import hopper_default
+        from torch._inductor.kernel.flex.hopper import default
 
         kernels, log = self.choose(large_inputs(), every_known_op)
         self.assertEqual(len(kernels), 1, log)
@@ -128,14 +134,13 @@ class TestWithoutGpu(TestCase):
             side_effect=InterruptedError,
         ):
             self.assertRaises(InterruptedError, compile_for_h100, *kernels)
-        with mock.patch.object(hopper_default, "_KNOWN_OPS", frozenset()):
+        with mock.patch.object(default, "_KNOWN_OPS", frozenset()):
             kernels, log = self.choose(large_inputs(), lambda s, *_: s.tanh())
         self.assertEqual(kernels, [])
         self.assertIn("'tanh'", log)
 
 
 class TestOnDevice(TestCase):
-    @config.patch(flex_attention_hopper=True)
     def test_a_large_call_needs_no_option(self, device):
         qkv = make_qkv(device, 2, 64, 2048, 64, dtype=torch.half)
         mask = create_block_mask(causal, None, None, 2048, 2048, device)

@@ -4,19 +4,19 @@ import dataclasses
 import os
 import random
 from functools import partial
-from unittest import mock
 
 import torch
 from torch._inductor.test_case import run_tests, TestCase
-from torch.testing._internal import common_flex_drawn
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_drawn import check_case, draw_case
 from torch.testing._internal.common_flex_hopper import (
+    emulated_hopper,
     HOPPER,
-    hopper_kernels,
     run_and_count_kernels,
 )
 from torch.testing._internal.common_utils import (
+    DeterministicGuard,
+    instantiate_parametrized_tests,
     parametrize,
     TEST_WITH_SLOW,
 )
@@ -25,19 +25,24 @@ from torch.testing._internal.common_utils import (
 DRAWN_KERNELS = int(
     os.environ.get("FLEX_DRAWN_HOPPER_KERNELS", 4 if TEST_WITH_SLOW else 2)
 )
+HEAD_DIMS = range(8, 257, 8)
 SIZES_OF_A_DYNAMIC_KERNEL = 12 if DRAWN_KERNELS > 2 else 2
 
 
 def draw_served_cases(seed):
     """One kernel's cases: with dynamic shapes, it serves several sizes."""
     rng = random.Random(seed)
-    head_dim, value_dim = rng.choice([(64, 64), (128, 128), (192, 128)])
+    # Any 32 seeds in a row have every head dimension.
+    head_dim = HEAD_DIMS[(15 + 11 * seed) % len(HEAD_DIMS)]
+    value_dim = rng.choice([head_dim, head_dim, rng.choice(HEAD_DIMS)])
     case = dataclasses.replace(
         draw_case(seed),
         head_dim=head_dim,
         value_dim=value_dim,
         dtype=rng.choice([torch.bfloat16, torch.half]),
-        block_size=rng.choice([(128, 128)] * 4 + [(256, 256), (128, 256)]),
+        block_size=rng.choice(
+            [(128, 128)] * 4 + [(64, 64), (64, 128), (128, 64), (256, 256), (192, 192)]
+        ),
         training=True,
         dynamic=seed % 2 == 0,
     )
@@ -55,16 +60,20 @@ def draw_served_cases(seed):
     ]
 
 
+@instantiate_parametrized_tests
 class TestWithoutGpu(TestCase):
-    def test_a_drawn_call_takes_the_hopper_kernels(self):
-        case = dataclasses.replace(draw_served_cases(1)[0], checkpointed=False)
-        # No kernel runs, so there is nothing to compare.
-        with (
-            hopper_kernels() as kernels,
-            mock.patch.object(common_flex_drawn, "assert_near"),
-        ):
+    @parametrize("seed", range(1, 13 if TEST_WITH_SLOW else 2))
+    def test_emulated(self, seed):
+        served = draw_served_cases(seed)[0]
+        case = dataclasses.replace(
+            draw_case(seed, small=True),
+            head_dim=served.head_dim,
+            value_dim=served.value_dim,
+            block_size=served.block_size,
+            training=True,
+        )
+        with emulated_hopper(seed), DeterministicGuard(seed % 3 == 0):
             check_case(case, "cpu", "inductor")
-        self.assertEqual(len(kernels), 3)
 
 
 class TestOnDevice(TestCase):
@@ -73,11 +82,14 @@ class TestOnDevice(TestCase):
     def test_as_accurate_as_triton(self, device, seed):
         for case in draw_served_cases(seed):
             check = partial(check_case, case, device, "inductor", recompile=False)
-            hopper, hopper_launches = run_and_count_kernels(partial(check, **HOPPER))
+            with DeterministicGuard(seed % 3 == 0):
+                hopper, launches = run_and_count_kernels(partial(check, **HOPPER))
+            self.assertEqual(launches, 3 if case.checkpointed else 2)
+            if min(case.head_dim, case.value_dim) < 16:
+                continue  # Triton's kernels refuse it.
             triton, triton_launches = run_and_count_kernels(
                 partial(check, BACKEND="TRITON")
             )
-            self.assertEqual(hopper_launches, 3 if case.checkpointed else 2)
             self.assertEqual(triton_launches, 0)
             for name in ("out", "logsumexp", "dQ", "dK", "dV"):
                 # The floor is float32's rounding, to which both logsumexps come.

@@ -1,5 +1,8 @@
 # Owner(s): ["module: flex attention"]
 
+from functools import partial
+from unittest import mock
+
 import torch
 from torch._inductor import config
 from torch._inductor.test_case import run_tests, TestCase
@@ -73,12 +76,52 @@ class TestWithoutGpu(TestCase):
         self.assertLessEqual(binary.spilled_bytes, 16)
         self.assertFalse(binary.is_serialized)
 
+    def test_every_head_and_block_has_tiles(self):
+        from torch._inductor.kernel.flex.hopper.config import forward_config
+        from torch.testing._internal.common_flex_hopper import every_problem
+
+        for problem in every_problem():
+            tiles = forward_config(problem, stores_lse=True, stores_max=False)
+            self.assertTrue(0 <= tiles.qk_columns - problem.qk_dim < 64)
+            self.assertTrue(0 <= tiles.v_columns - problem.v_dim < 64)
+            self.assertFalse(problem.q_block % tiles.tile)
+            self.assertFalse(problem.kv_block % tiles.step)
+
+    @parametrize("head_dim, value_dim, block", [(128, 128, 128), (72, 200, 64)])
+    def test_emulated(self, head_dim, value_dim, block):
+        from torch.testing._internal.common_flex_hopper import emulated_hopper
+
+        def late_window(b, h, i, j):
+            return (i - 140 >= j) & (i - j < 300 + 100 * h)
+
+        options = {"kv_heads": 1, "kv_length": 333, "value_dim": value_dim}
+        qkv = make_qkv("cpu", 1, 2, 450, head_dim, dtype=torch.half, **options)
+        mask = create_block_mask(late_window, None, 2, 450, 333, "cpu", block)
+        with emulated_hopper(), torch.no_grad():
+            out, aux = torch.compile(flex_attention)(
+                *qkv, None, mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
+            )
+        expected, lse = dense_attention_with_lse(*qkv, late_window)
+        assert_near(out, expected)
+        assert_near(aux.lse, lse, "lse")
+
+    def test_grid_leaves_room_for_collectives(self):
+        from torch._inductor.kernel.flex.hopper.call import grid
+
+        meta = {"RESIDENT": 132, "PROGRAMS": 1, "LIFETIME": 1000}
+        self.assertEqual(grid(50, 8, meta), (50, 1, 1))
+        self.assertEqual(grid(1000, 8, meta), (132, 1, 1))
+        # Each lifetime of work has a program, so none needs to outlive its own.
+        self.assertGreaterEqual(grid(8000, 256, meta)[0], 8000 * 256 // 1000)
+        with mock.patch("torch._C._get_sm_carveout_experimental", return_value=16):
+            self.assertEqual(grid(8000, 256, meta), (116, 1, 1))
+
     def test_refusals_give_the_reason(self):
-        small_blocks = create_block_mask(causal, None, None, 256, 256, "cpu", 64)
+        small_blocks = create_block_mask(causal, None, None, 256, 256, "cpu", 32)
         for reason, qkv, kwargs in [
             ("all bfloat16 or all float16", inputs("cpu", dtype=torch.float), {}),
-            (r"head dimensions .* not \(96, 96\)", inputs("cpu", 96), {}),
-            ("multiple of 128", inputs("cpu"), {"block_mask": small_blocks}),
+            (r"head dimensions .* not \(100, 100\)", inputs("cpu", 100), {}),
+            ("multiple of 64", inputs("cpu"), {"block_mask": small_blocks}),
             ("fwd_BLOCK_M", inputs("cpu"), {"kernel_options": {"fwd_BLOCK_M": 64}}),
         ]:
             torch._dynamo.reset()
@@ -126,6 +169,16 @@ class TestOnDevice(TestCase):
         attend = torch.compile(flex_attention)
         out = self.run_hopper(lambda: attend(*qkv, scale=-0.1, kernel_options=HOPPER))
         assert_near(out, dense_attention(*qkv, scale=-0.1))
+
+    def test_a_carveout_is_read_at_each_launch(self, device):
+        qkv = make_qkv(device, 4, 16, 1024, 64, dtype=torch.half, requires_grad=False)
+        attend = partial(torch.compile(flex_attention), *qkv, kernel_options=HOPPER)
+        expected = attend()
+        with mock.patch.object(
+            torch._C, "_get_sm_carveout_experimental", return_value=16
+        ) as asked:
+            self.assertEqual(attend(), expected, rtol=0, atol=0)
+        asked.assert_called()
 
     def test_tanh_is_accurate_near_zero_and_far_from_it(self, device):
         # With a single key, the logsumexp is the modified score.

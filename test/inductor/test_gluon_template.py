@@ -1,6 +1,8 @@
 # Owner(s): ["module: inductor"]
 
 import re
+import subprocess
+import sys
 from unittest import mock
 
 import torch
@@ -58,6 +60,13 @@ class TestGluonTemplate(TestCase):
         with mock.patch.object(triton_helpers, "set_driver_to_gpu"):
             binary = kernel._precompile_config(kernel.configs[0]).kernel
         self.assertRegex(binary.asm["ptx"], r"\.maxnreg\s+40")
+
+    def test_device_code_imports_without_triton(self):
+        script = (
+            "import sys; sys.modules['triton'] = None\n"
+            "import torch._inductor.runtime.gluon_helpers"
+        )
+        subprocess.run([sys.executable, "-c", script], check=True)
 
     def test_consumer_is_not_fused_into_the_template(self):
         from torch._inductor.codegen.gluon_template import GluonTemplate

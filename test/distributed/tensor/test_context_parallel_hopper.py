@@ -82,8 +82,7 @@ def check_on_ranks(device, dtype, head_dim, score_mod):
     case.assertEqual(len(set(frames)), 1)
 
     with DeterministicGuard(True):
-        # The forward stays, and the backward is Triton's.
-        case.assertEqual(run_and_count_kernels(lambda: step(plans[0][0]))[1], 1)
+        case.assertEqual(run_and_count_kernels(lambda: step(plans[0][0]))[1], 2)
         for plan in plans:
             case.assertEqual(check(*plan), check(*plan), rtol=0, atol=0)
 

@@ -26,7 +26,7 @@ print("\\nfacts", json.dumps({
 }))
 """
 _PROBE_SECONDS = 120
-_HOPPER_CALLS = "bf16 and fp16 at head dimensions 64, 128 and 192/128"
+_HOPPER_CALLS = "bf16 and fp16 at head dimensions that are multiples of 8, up to 256"
 _SWITCH = "torch._inductor.config.flex_attention_hopper"
 
 

@@ -1,10 +1,15 @@
 """Templates in Gluon, Triton's dialect with explicit layouts, shared memory and warp roles."""
 
+import ast
 from typing import Any
 
 from torch._inductor.codegen.triton import texpr
 from torch._inductor.ir import TensorBox
-from torch._inductor.select_algorithm import TritonTemplate, TritonTemplateKernel
+from torch._inductor.select_algorithm import (
+    SymbolicGridFn,
+    TritonTemplate,
+    TritonTemplateKernel,
+)
 from torch._inductor.virtualized import V
 
 
@@ -31,7 +36,11 @@ class GluonTemplateKernel(TritonTemplateKernel):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._register_extra_template_env_fns(
-            self.output_is_used, self.pointer, self.tensor, self.global_constants
+            self.config,
+            self.output_is_used,
+            self.pointer,
+            self.tensor,
+            self.global_constants,
         )
 
     def gen_common_triton_imports(self) -> str:
@@ -45,6 +54,16 @@ class GluonTemplateKernel(TritonTemplateKernel):
         for call, stand_in in _STAND_INS.items():
             code = code.replace(call, stand_in)
         return code
+
+    def additional_call_args_and_types(self) -> Any:
+        """A plain grid function is called at each launch, even for static sizes."""
+        if isinstance(self.grid_fn, SymbolicGridFn):
+            return super().additional_call_args_and_types()
+        return (), ()
+
+    def config(self) -> str:
+        """An expression for the ``config`` that was given to ``lower``."""
+        return ast.literal_eval(self.meta["CONFIG"])
 
     def _node(self, name: str | None) -> Any:
         return self.output_node if name is None else self.named_input_nodes[name]
@@ -72,19 +91,23 @@ class GluonTemplateKernel(TritonTemplateKernel):
     def global_constants(self) -> str:
         """Defines the template's options for all of its functions."""
         constants = {**self.meta, "INDEX_DTYPE": self.index_dtype}
+        del constants["CONFIG"]
         return "\n".join(f"{k} = gl.constexpr({v})" for k, v in constants.items())
 
 
 class GluonTemplate(TritonTemplate):
     kernel_type = GluonTemplateKernel
 
-    def lower(self, *, max_registers: int, **kwargs: Any) -> TensorBox:
+    def lower(
+        self, *, max_registers: int, config: Any = None, **kwargs: Any
+    ) -> TensorBox:
         """Adds the kernel to the graph. ``kwargs`` are those of ``generate``.
 
         The layouts of the inputs must be frozen. ``max_registers`` is a thread's share at
         launch, which the warps of a specialized kernel then trade among themselves.
         """
         options = {"maxnreg": max_registers}
+        kwargs["CONFIG"] = repr(repr(config))  # Each option must be a literal.
         choice = self.generate(num_stages=1, triton_meta=options, **kwargs)
         out = choice.output_node()
         # The kernel stores its output itself, and leaves no place for an epilogue.

@@ -2,14 +2,8 @@
 
 from typing import Any
 
-import triton.language as tl
-from triton._C.libtriton import ir
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import tma
-
-from torch._inductor.runtime.triton_helpers import libdevice
+from .gluon_compat import async_copy, builtin, gl, gluon, ir, tl, tma
+from .triton_compat import libdevice
 
 
 @builtin
@@ -22,6 +16,9 @@ def _tma_add(descriptor: Any, index: Any, source: Any, _semantic: Any = None) ->
 
 sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+async_load = (
+    getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+)
 tma_add = getattr(tma, "async_atomic_add", _tma_add)
 
 
@@ -66,19 +63,19 @@ def sum_tile(x: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    return gl.inline_asm_elementwise(
+        "rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1
+    )
+
+
+@gluon.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """Without libdevice's branch for each element. In float32 it is good to about 5 digits."""
     if x.dtype == gl.float32:
-        inverse = gl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;",
-            "=r,r",
-            [gl.exp2(x * 2.8853900817779268) + 1.0],
-            gl.float32,
-            is_pure=True,
-            pack=1,
-        )
+        inverse = reciprocal(gl.exp2(x * 2.8853900817779268) + 1.0)
         square = x * x
-        series = x + x * square * (square * (2 / 15) - 1 / 3)
-        return gl.where(square < 1 / 64, series, 1.0 - 2.0 * inverse)
+        series = x + x * square * (-1 / 3)
+        return gl.where(square < 1 / 256, series, 1.0 - 2.0 * inverse)
     else:
         return libdevice.tanh(x)

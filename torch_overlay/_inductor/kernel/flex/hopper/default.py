@@ -1,7 +1,6 @@
 """When FlexAttention takes the Hopper kernels without being asked."""
 
 import logging
-import math
 from collections.abc import Sequence
 
 from torch._inductor import config
@@ -9,7 +8,7 @@ from torch._inductor.ir import ComputedBuffer, Loops
 from torch._inductor.virtualized import V
 from torch.utils._triton import get_triton_version
 
-from .hopper_common import HopperCall, readable_by_tma, TILE
+from .call import HopperCall, readable_by_tma
 
 
 log = logging.getLogger(__name__)
@@ -30,10 +29,9 @@ _KNOWN_OPS = frozenset(
     neg pow reciprocal relu remainder round rsqrt sigmoid sign signbit sin sqrt sub tanh
     to_dtype truediv trunc truncdiv where""".split()
 )
-# Pairs of a query and a key, over the batch and the heads. The Hopper kernels take two more
-# launches, which a smaller call does not repay unless a CUDA graph makes them.
-_MIN_PAIRS = 2**29
-_MIN_PAIRS_IN_CUDA_GRAPH = 2**26
+_MIN_LENGTH = 128
+# Pairs of a query and a key, over the batch and the heads.
+_MIN_PAIRS = 2**26
 
 
 def _unknown_ops(subgraphs: Sequence[ComputedBuffer]) -> list[str]:
@@ -42,19 +40,15 @@ def _unknown_ops(subgraphs: Sequence[ComputedBuffer]) -> list[str]:
     return sorted(used - _KNOWN_OPS)
 
 
-def _too_small(call: HopperCall, is_backward: bool) -> str | None:
-    # Either kernel is right at any size, so this adds no guard.
-    hints = V.graph.sizevars.optimization_hints
-    batch, heads, q_length, _ = hints(call.query.get_size())
-    _, kv_heads, kv_length, _ = hints(call.key.get_size())
-    held_heads, held = (kv_heads, kv_length) if is_backward else (heads, q_length)
-    min_pairs = _MIN_PAIRS_IN_CUDA_GRAPH if config.triton.cudagraphs else _MIN_PAIRS
-    if min(q_length, kv_length) < TILE:
-        return f"there are fewer than {TILE} queries or keys"
-    if batch * heads * q_length * kv_length < min_pairs:
+def _too_small(call: HopperCall) -> str | None:
+    """Goes by static sizes alone: a cached graph serves every value of a symbolic one."""
+    batch, heads, q_length, _ = call.query.get_size()
+    kv_length = call.key.get_size()[2]
+    is_less = V.graph.sizevars.statically_known_lt
+    if is_less(q_length, _MIN_LENGTH) or is_less(kv_length, _MIN_LENGTH):
+        return f"there are fewer than {_MIN_LENGTH} queries or keys"
+    if is_less(batch * heads * q_length * kv_length, _MIN_PAIRS):
         return "the call is too small to repay its extra launches"
-    if batch * held_heads * math.ceil(held / TILE) < call.multiprocessors:
-        return "it would leave multiprocessors idle"
     return None
 
 
@@ -67,7 +61,7 @@ def _objection(call: HopperCall, gradients: Sequence[ComputedBuffer]) -> str | N
         return "it has not been tried with this release of Triton"
     if options := sorted(call.kernel_options.keys() - _NEUTRAL_OPTIONS):
         return f"kernel_options has {options}, which are for the Triton kernel"
-    if too_small := _too_small(call, is_backward=bool(gradients)):
+    if too_small := _too_small(call):
         return too_small
     if not all(map(readable_by_tma, (call.query, call.key, call.value))):
         return "the query, key or value is not aligned to 16 bytes, or repeats its rows"

@@ -16,29 +16,48 @@ from torch._inductor.kernel.flex.common import (
 )
 from torch._inductor.kernel.flex.flex_flash_attention import is_trivial_score_graph
 from torch._inductor.runtime.hints import DeviceProperties
-from torch._inductor.select_algorithm import SymbolicGridFn
-from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 
+from .config import Config, LARGEST_HEAD, Problem, ROWS
 
-TILE = 128
-# Three warpgroups share a multiprocessor's 65,536 registers.
-MAX_REGISTERS = 168
-_HEAD_DIMS = ((64, 64), (128, 128), (192, 128))
+
 _TRITON_TILE_OPTIONS = ("BLOCK_", "num_stages", "num_warps")
 _TMA_ALIGNMENT = 16
 
 
-@SymbolicGridFn
-def _grid(
-    batch: Any, heads: Any, length: Any, meta: dict[str, Any], *, cdiv: Any, min: Any
-) -> tuple[Any, int, int]:
-    return min(batch * heads * cdiv(length, TILE), meta["MULTIPROCESSORS"]), 1, 1
+def grid(tiles: int, steps: int, meta: dict[str, Any]) -> tuple[int, int, int]:
+    """The resident programs, and a spare for each that may end early.
+
+    ``steps`` bounds those of one tile. Spare programs would fill the multiprocessors of a
+    carveout, so then there are none.
+    """
+    resident = meta["RESIDENT"]
+    if carveout := torch._C._get_sm_carveout_experimental():
+        return max(min(tiles, resident - carveout * meta["PROGRAMS"]), 1), 1, 1
+    # The last quarter of a lifetime is short enough to wait for.
+    spare = max(tiles * steps // meta["LIFETIME"] - resident // 4, 0)
+    return min(tiles, resident + spare), 1, 1
 
 
 def load_template(name: str) -> GluonTemplate:
     source = load_flex_template("hopper_common") + load_flex_template(name)
-    return GluonTemplate(name=f"flex_{name}", grid=_grid, source=source)
+    return GluonTemplate(name=f"flex_{name}", grid=grid, source=source)
+
+
+def launch_options(
+    config: Config, tiles: sympy.Expr, steps: sympy.Expr
+) -> dict[str, Any]:
+    """For ``GluonTemplate.lower``."""
+    return {
+        "config": config,
+        "call_sizes": [tiles, steps],
+        "num_warps": 4,
+        "max_registers": config.launch_registers,
+        "STEP": config.step,
+        "RESIDENT": config.resident,
+        "PROGRAMS": config.resident // config.multiprocessors,
+        "LIFETIME": config.lifetime,
+    }
 
 
 def _is_hopper(device: torch.device) -> bool:
@@ -84,7 +103,7 @@ def _is_ragged(length: sympy.Expr, block_size: int) -> bool:
     """Whether a tile may reach past the end. It adds no guard, so lengths can change freely."""
     sizevars = V.graph.sizevars
     is_one_block = sizevars.statically_known_leq(length, block_size)
-    unit = TILE if is_one_block else block_size
+    unit = min(2 * ROWS, block_size) if is_one_block else block_size
     return not sizevars.statically_known_multiple_of(length, unit)
 
 
@@ -97,6 +116,7 @@ class HopperCall:
     value: TensorBox
     block_size: tuple[Any, Any]
     scale: float
+    mask_graph: Subgraph
     score_graph: Subgraph
     mods: tuple[ComputedBuffer, ComputedBuffer]
     kernel_options: dict[str, Any]
@@ -113,6 +133,11 @@ class HopperCall:
     @property
     def multiprocessors(self) -> int:
         return DeviceProperties.create(self.query.get_device()).multi_processor_count
+
+    @property
+    def has_mask_mod(self) -> bool:
+        (visible,) = self.mask_graph.graph_module.graph.output_node().all_input_nodes
+        return not (visible.target is torch.ops.aten.full.default and visible.args[1])
 
     @property
     def has_score_mod(self) -> bool:
@@ -132,12 +157,14 @@ class HopperCall:
             return "it needs an NVIDIA GPU of compute capability 9.0"
         if dtypes not in (3 * [torch.bfloat16], 3 * [torch.float16]):
             return f"query, key and value must be all bfloat16 or all float16, not {dtypes}"
-        if self.head_dims not in _HEAD_DIMS:
-            return f"the head dimensions of query and value must be one of {_HEAD_DIMS}, not {self.head_dims}"
-        if any(size % TILE for size in self.blocks):
+        if any(dim % 8 or not 0 < dim <= LARGEST_HEAD for dim in self.head_dims):
+            return f"the head dimensions must be multiples of 8 up to {LARGEST_HEAD}, not {self.head_dims}"
+        if any(size % ROWS for size in self.blocks):
             return (
-                f"the mask's BLOCK_SIZE must be a multiple of {TILE}, not {self.blocks}"
+                f"the mask's BLOCK_SIZE must be a multiple of {ROWS}, not {self.blocks}"
             )
+        if 0 in (*self.query.get_size(), *self.key.get_size()):
+            return "the query or the key is empty"
         if tile_options:
             return f"it sets its own tiles, but kernel_options has {tile_options}"
         if V.graph.cpp_wrapper:
@@ -151,15 +178,17 @@ class HopperCall:
                 "Leave BACKEND out to use the Triton kernels."
             )
 
-    def constants(self) -> dict[str, Any]:
-        """Those that the functions of hopper_common.py.jinja need in either direction."""
-        return {
-            "MULTIPROCESSORS": self.multiprocessors,
-            "DTYPE": triton_type(self.query.get_dtype()),
-            "QK_DIM": self.head_dims[0],
-            "V_DIM": self.head_dims[1],
-            "SM_SCALE": float(self.scale),
-            "HAS_SCORE_MOD": self.has_score_mod,
-            "RAGGED_Q": _is_ragged(self.query.get_size()[2], self.blocks[0]),
-            "RAGGED_KV": _is_ragged(self.key.get_size()[2], self.blocks[1]),
-        }
+    def problem(self, tables: Sequence[TensorBox | None]) -> Problem:
+        return Problem(
+            multiprocessors=self.multiprocessors,
+            qk_dim=self.head_dims[0],
+            v_dim=self.head_dims[1],
+            scale=float(self.scale),
+            has_mask_mod=self.has_mask_mod,
+            has_score_mod=self.has_score_mod,
+            has_full_blocks=tables[2] is not None,
+            q_block=self.blocks[0],
+            kv_block=self.blocks[1],
+            ragged_q=_is_ragged(self.query.get_size()[2], self.blocks[0]),
+            ragged_kv=_is_ragged(self.key.get_size()[2], self.blocks[1]),
+        )

@@ -1,37 +1,24 @@
 """Lowers FlexAttention's forward to the warp-specialized kernel for Hopper."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._inductor.ir import FixedLayout, TensorBox
 from torch._inductor.kernel.flex.common import get_fwd_subgraph_outputs
 from torch._inductor.lowering import _full
+from torch.utils._sympy.functions import CeilDiv
 
-from .hopper_common import (
+from .call import (
     block_tables,
     contiguous_copy,
     for_tma,
     HopperCall,
+    launch_options,
     load_template,
-    MAX_REGISTERS,
-    TILE,
 )
+from .config import forward_config
 
-
-class _Config(NamedTuple):
-    stages: int
-    q_stages: int
-    # Whether to hold the warpgroups, and the products and softmax in each, to a fixed overlap.
-    staggered: bool
-
-
-# By the head dimension of the query.
-_CONFIGS = {
-    64: _Config(4, 2, False),
-    128: _Config(2, 2, True),
-    192: _Config(2, 1, True),
-}
 
 _template = load_template("hopper_forward")
 
@@ -45,7 +32,12 @@ def lower_hopper_forward(
 ) -> tuple[TensorBox, ...]:
     """``row_outputs`` are the logsumexp and the maxima."""
     call.check()
-    config = _CONFIGS[call.head_dims[0]]
+    options = call.kernel_options
+    config = forward_config(
+        call.problem(kv_tables), options["OUTPUT_LOGSUMEXP"], options["OUTPUT_MAX"]
+    )
+    batch, heads, length, _ = call.query.get_size()
+    tiles = batch * heads * CeilDiv(length, config.tile)
     qkv = map(for_tma, (call.query, call.key, call.value))
     counter = contiguous_copy(_full(0, layout.device, torch.int32, [1]))
     out = _template.lower(
@@ -53,19 +45,7 @@ def lower_hopper_forward(
         layout=layout,
         subgraphs=list(call.mods),
         mutated_inputs=[*row_outputs, counter],
-        call_sizes=call.query.get_size()[:3],
-        num_warps=4,
-        max_registers=MAX_REGISTERS,
-        **call.constants(),
-        HELD_BLOCK=call.blocks[0],
-        STREAMED_BLOCK=call.blocks[1],
-        HAS_FULL_BLOCKS=kv_tables[2] is not None,
-        STEP=TILE,
-        STAGES=config.stages,
-        Q_STAGES=config.q_stages,
-        STAGGERED=config.staggered,
-        OUTPUT_LOGSUMEXP=call.kernel_options["OUTPUT_LOGSUMEXP"],
-        OUTPUT_MAX=call.kernel_options["OUTPUT_MAX"],
+        **launch_options(config, tiles, CeilDiv(call.key.get_size()[2], config.step)),
     )
     # From these Inductor learns which symbols the kernel uses.
     out.data.data.subgraph_inps = list(captures)

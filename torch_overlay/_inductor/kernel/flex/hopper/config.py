@@ -1,0 +1,155 @@
+"""The shapes and budgets of the Hopper kernels, derived from what a call needs.
+
+A config is plain data, since its repr is what tells one kernel from another in Triton's cache.
+"""
+
+import dataclasses
+
+
+# A warpgroup is four warps. Its matmuls have 64 rows, and powers of two for their other sizes.
+ROWS = 64
+WARPGROUP_THREADS = 128
+LARGEST_HEAD = 256
+ITEM_BYTES = 2
+
+_REGISTERS = 65536
+_SHARED_BYTES = 228 * 1024
+# For each program: 1 KB of the driver's, and our barriers, records and padding.
+_RESERVED_BYTES = 2560
+_FLOP_PER_MICROSECOND = 4.5e6  # of one multiprocessor, in practice
+_LIFETIME_MICROSECONDS = 2000
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """What the kernels know of a call when they are compiled."""
+
+    multiprocessors: int
+    qk_dim: int
+    v_dim: int
+    scale: float
+    has_mask_mod: bool
+    has_score_mod: bool
+    has_full_blocks: bool
+    q_block: int
+    kv_block: int
+    # Whether a tile or a step may reach past the end.
+    ragged_q: bool
+    ragged_kv: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(Problem):
+    # The head dimensions as the matmuls see them. TMA fills the rest with zeros.
+    qk_columns: int
+    v_columns: int
+    tile: int
+    step: int
+    # The mask's blocks, along the sequence that is held and the one that is streamed.
+    held_block: int
+    streamed_block: int
+    stages: int
+    # Registers of a thread: at launch, and after the roles have traded them.
+    launch_registers: int
+    math_registers: int
+    loader_registers: int
+    # The programs that fit the GPU at once, and the steps after which one gives up its place.
+    resident: int
+    lifetime: int
+    # Heads advance together in groups whose tiles fill the GPU this many times.
+    waves: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardConfig(Config):
+    warpgroups: int
+    q_stages: int
+    # Whether the warpgroups take turns at the tensor cores.
+    staggered: bool
+    stores_lse: bool
+    stores_max: bool
+
+
+def padded_columns(dim: int) -> int:
+    """The narrowest cover by a power of two, or by one of 64 or more and a smaller tail."""
+    widths = [16, 32, 64, 128, 256]
+    covers = widths + [
+        main + tail for main in widths[2:] for tail in widths if tail < main
+    ]
+    return min(cover for cover in covers if cover >= dim)
+
+
+def main_width(columns: int) -> int:
+    """Of a head's first part. Any other columns are its tail."""
+    return 1 << (columns.bit_length() - 1)
+
+
+def accumulator_registers(width: int) -> int:
+    """What a warpgroup's float32 result takes of each thread."""
+    return ROWS * width // WARPGROUP_THREADS
+
+
+def shared_budget(programs: int) -> int:
+    """The bytes for buffers in each of ``programs`` that share a multiprocessor."""
+    return _SHARED_BYTES // programs - _RESERVED_BYTES
+
+
+def register_budget(warpgroups: int, programs: int, loader: int) -> dict[str, int]:
+    """The loading roles make up one more warpgroup, which gives its registers away."""
+    launch = _REGISTERS // (programs * (warpgroups + 1) * WARPGROUP_THREADS) // 8 * 8
+    return {
+        "launch_registers": launch,
+        "math_registers": (launch * (warpgroups + 1) - loader) // warpgroups // 8 * 8,
+        "loader_registers": loader,
+    }
+
+
+def lifetime(pairs: int, flop_per_pair: int) -> int:
+    """For a multiprocessor whose programs take ``pairs`` in one step."""
+    return int(_LIFETIME_MICROSECONDS * _FLOP_PER_MICROSECOND / (pairs * flop_per_pair))
+
+
+def forward_config(
+    problem: Problem, stores_lse: bool, stores_max: bool
+) -> ForwardConfig:
+    qk, v = padded_columns(problem.qk_dim), padded_columns(problem.v_dim)
+    # Under blocks of 64 queries each warpgroup has its own keys, and so is its own program.
+    warpgroups = 1 if problem.q_block % (2 * ROWS) else 2
+    tile = warpgroups * ROWS
+
+    def shared_bytes(step: int, stages: int, q_stages: int) -> int:
+        return ITEM_BYTES * (q_stages * tile * qk + stages * step * (qk + v))
+
+    def fits_registers(step: int) -> bool:
+        # The output, the scores, and the last step's weights in 16 bits.
+        return accumulator_registers(v + step + step // 2) <= 192
+
+    programs, step, stages, q_stages = next(
+        (programs, step, stages, q_stages)
+        for programs in range(2 // warpgroups, 0, -1)
+        for step in (128, 64)
+        for q_stages in (2, 1)
+        for stages in (4, 3, 2)
+        if problem.kv_block % step == 0
+        and fits_registers(step)
+        and shared_bytes(step, stages, q_stages) <= shared_budget(programs)
+    )
+    return ForwardConfig(
+        **dataclasses.asdict(problem),
+        qk_columns=qk,
+        v_columns=v,
+        tile=tile,
+        step=step,
+        held_block=problem.q_block,
+        streamed_block=problem.kv_block,
+        stages=stages,
+        **register_budget(warpgroups, 2 // warpgroups, loader=40),
+        resident=programs * problem.multiprocessors,
+        lifetime=lifetime(programs * tile * step, 2 * (qk + v)),
+        waves=2,
+        warpgroups=warpgroups,
+        q_stages=q_stages,
+        staggered=warpgroups == 2 and qk + v > 128,
+        stores_lse=stores_lse,
+        stores_max=stores_max,
+    )
