@@ -64,6 +64,30 @@ class TestTritonLookups(TestCase):
             expected = dense_attention(*qkv, mask_mod, score_mod)
             assert_near_with_grads(out, expected, (*qkv, bias))
 
+    def test_learned_table_takes_an_index_of_any_rank(self, device):
+        qkv = make_qkv(device, 1, 2, 128, dtype=torch.half)
+        bucket = torch.randint(-8, 8, (128,), device=device)
+        layer = torch.tensor(3, device=device)
+        indices = [
+            lambda h, i, j: bucket[i],
+            lambda h, i, j: bucket[j],
+            lambda h, i, j: bucket[h],
+            lambda h, i, j: bucket[i - j],
+            lambda h, i, j: layer,
+        ]
+        tables = [torch.randn(8, device=device, requires_grad=True) for _ in indices]
+
+        def score_mod(score, b, h, i, j):
+            # Factors, since a term that is the same along a row has no gradient.
+            for table, index in zip(tables, indices):
+                score = score * (1 + table[index(h, i, j)] / 8)
+            return score
+
+        with kernels_of(device):
+            out = torch.compile(flex_attention, fullgraph=True)(*qkv, score_mod)
+            expected = dense_attention(*qkv, score_mod=score_mod)
+            assert_near_with_grads(out, expected, (*qkv, *tables))
+
     def test_out_of_range_shows_only_where_it_is_used(self, device):
         with kernels_of(device):
             check_out_of_range(self, device)
