@@ -23,7 +23,7 @@ from torch.nn.attention.flex_attention import (
 )
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_mask_expressions import DRAWS, Expressions
-from torch.testing._internal.common_utils import run_tests, TestCase
+from torch.testing._internal.common_utils import run_tests, set_default_dtype, TestCase
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -182,6 +182,22 @@ class TestBlockMaskBuilder(TestCase):
                         mask_mod, 2, 2, 700, 1100, device, (64, 32)
                     )
                 self.assertSameTables(actual, expected, f"{name}, {setting}")
+
+    def test_other_default_dtypes(self, device):
+        """An integer meets a float in the default dtype, which rounds it."""
+        half = torch.tensor(300.5, device=device, dtype=torch.half)
+        mask_mods = (
+            lambda b, h, i, j: i - j < 301.0,
+            lambda b, h, i, j: i + j == 515.0,
+            lambda b, h, i, j: (i - j) * 300 > 1e5,
+            lambda b, h, i, j: (i >= j) & ((i - j) / 3 < 90),
+            lambda b, h, i, j: (i - j).clamp(max=400.5) <= half,
+            lambda b, h, i, j: i - j <= half,
+        )
+        for dtype in (torch.float16, torch.bfloat16, torch.float64):
+            for n, mask_mod in enumerate(mask_mods):
+                with set_default_dtype(dtype), limits():
+                    self.check(mask_mod, 1, 1, 600, 600, device, (4, 4), f"{dtype} {n}")
 
     def test_random_expressions(self, device):
         expressions = Expressions(device)

@@ -1,6 +1,7 @@
 # Owner(s): ["oncall: distributed"]
 
 import torch
+import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.experimental._attention import (
     _context_parallel_shard,
@@ -90,6 +91,28 @@ class TestContextParallelPositions(TestCase):
             (local,) = _context_parallel_shard(mesh, [mask], [2], balancer)
             with self.assertRaisesRegex(ValueError, "each of 2 rows"):
                 attention(q, k, v, penalty, local)
+
+    def test_fourth_argument_need_not_be_a_score_mod(self, device):
+        class Activated(torch.nn.Module):
+            def forward(self, query, key, value, activation):
+                return activation(query)
+
+        class Penalty(torch.nn.Module):
+            def forward(self, score, b, h, i, j):
+                return penalty(score, b, h, i, j)
+
+        q, k, v = make_qkv(device, batch=1, length=128, requires_grad=False)
+        with fake_world(2):
+            mesh = init_device_mesh(q.device.type, (2,))
+            style = _ContextParallel(2, _ContextParallel.AttentionType.FLEX)
+            module = parallelize_module(Activated(), mesh, style)
+            compiled = torch.compile(module, backend="eager", fullgraph=True)
+            for activation in (F.gelu, F.silu, torch.nn.Tanh(), lambda x: 2 * x):
+                for call in (module, compiled):
+                    self.assertEqual(call(q, k, v, activation), activation(q))
+            for score_mod in (penalty, Penalty(), lambda *args: penalty(*args)):
+                with self.assertRaisesRegex(ValueError, "come with the mask"):
+                    parallel_attention(mesh)(q, k, v, score_mod)
 
     def second_of_two(self, device):
         """Whole inputs, and the mask of the last 128 queries."""

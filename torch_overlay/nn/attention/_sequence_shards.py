@@ -5,6 +5,8 @@ int32 tensors of shape ``(length,)`` or ``(batch, length)``, with -1 for padding
 """
 
 import contextlib
+import inspect
+import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TYPE_CHECKING
 
@@ -130,6 +132,22 @@ def at_global_positions(score_mod: Mod | None, mask: Any, query: Tensor) -> Mod 
     return score_mod
 
 
+def _may_be_score_mod(argument: object) -> bool:
+    """Whether it asks for a score and four indices, or passes on whatever it gets."""
+    if isinstance(argument, torch.nn.Module):
+        argument = argument.forward
+    if not callable(argument) or isinstance(argument, types.BuiltinFunctionType):
+        return False
+    try:
+        parameters = inspect.signature(argument).parameters.values()
+    except ValueError:
+        return False
+    positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return sum(p.default is p.empty for p in positional) == 5 or any(
+        p.kind is p.VAR_POSITIONAL for p in parameters
+    )
+
+
 def check_has_positions(
     query: Tensor,
     args: tuple[Any, ...],
@@ -140,10 +158,12 @@ def check_has_positions(
     """Takes a module's arguments. Only a mask among them says where its queries lie."""
     from torch.nn.attention.flex_attention import BlockMask
 
-    score_mod = kwargs.get("score_mod", args[3] if len(args) > 3 else None)
-    if not callable(score_mod) or any(
-        isinstance(x, BlockMask) for x in (*args, *kwargs.values())
-    ):
+    if any(isinstance(x, BlockMask) for x in (*args, *kwargs.values())):
+        return
+    score_mod = kwargs.get("score_mod")
+    if score_mod is None and len(args) > 3 and _may_be_score_mod(args[3]):
+        score_mod = args[3]
+    if not callable(score_mod):
         return
     program, inputs = _trace(score_mod, query)
     if program is not None:
@@ -161,7 +181,8 @@ def check_has_positions(
             return
     raise ValueError(
         "score_mod reads positions, which under context parallelism come with the mask. Pass "
-        "a block_mask from _context_parallel_shard, made from noop_mask if nothing is hidden."
+        "a block_mask from _context_parallel_shard, made from noop_mask if nothing is hidden. "
+        "If the module's fourth argument is no score_mod, pass it by keyword."
     )
 
 

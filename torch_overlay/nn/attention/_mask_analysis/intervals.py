@@ -324,6 +324,8 @@ def _apply_rule(node: Node, inputs: Sequence[Any], device: torch.device) -> Any:
             dtype = node.dtype
             if node.op in _COMPARISONS:
                 dtype = torch.result_type(operands[0].lo, operands[1].lo)
+            if dtype not in LIMITS:  # An integer and a float meet in the default dtype.
+                return None
             if getattr(x.lo, "dtype", None) != dtype and not _fits(x.extent, dtype):
                 return None
     return _RULES[node.op](node, *operands)
