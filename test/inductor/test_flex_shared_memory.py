@@ -80,7 +80,7 @@ class TestForHopper(TestCase):
                 mock.patch.object(CachingAutotuner, "precompile", precompile)
             )
             with contextlib.suppress(AttributeError):
-                limit = "torch._inductor.kernel.flex.shared_memory.shared_memory_limit"
+                limit = "torch._inductor.kernel.flex.triton_tiles.shared_memory_limit"
                 stack.enter_context(mock.patch(limit, return_value=H100_SHARED_MEMORY))
             torch.compile(flex_attention)(*(x.detach() for x in qkv), biased)
         return kernels[0]

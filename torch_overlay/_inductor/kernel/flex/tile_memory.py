@@ -1,14 +1,16 @@
 """What the tiles of the Triton FlexAttention templates take of shared memory."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import fx
-from torch._inductor.ir import Subgraph
+from torch._inductor.ir import Subgraph, TensorBox
+from torch._inductor.runtime.runtime_utils import next_power_of_2
+from torch._inductor.virtualized import V
 
 
 _BYTES_FOR_REDUCTIONS = 1024
-_TILE_OPTIONS = ("BLOCK_", "num_stages", "num_warps", "USE_TMA")
 
 
 class Loop(NamedTuple):
@@ -85,10 +87,38 @@ def scatters_gradients(joint_graph: Subgraph) -> bool:
     return any(joint_graph.graph_module.graph.output_node().args[0][1:])
 
 
-def user_chose_tiles(option_names: Iterable[str], is_backward: bool) -> bool:
-    other_pass = "fwd_" if is_backward else "bwd_"
-    return any(
-        word in name and not name.startswith(other_pass)
-        for name in option_names
-        for word in _TILE_OPTIONS
+def shared_memory_limit(device: torch.device) -> int | None:
+    if device.type != "cuda" or torch.version.hip is not None:
+        return None
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+
+
+def decoding_tile_fits(query: TensorBox, group: Any) -> bool:
+    """Whether a group's queries, which decoding holds at once, leave room for the keys."""
+    limit = shared_memory_limit(query.get_device())
+    length, dim, group = V.graph.sizevars.optimization_hints(
+        [*query.get_size()[2:], group]
     )
+    rows = min(next_power_of_2(length * group), max(128, group))
+    tile_bytes = rows * next_power_of_2(dim) * query.get_dtype().itemsize
+    return limit is None or tile_bytes <= limit * 2 // 3
+
+
+def estimate_bytes(
+    conf: Any, options: dict[str, Any], itemsize: int, subgraphs: Sequence[Subgraph]
+) -> int:
+    """An upper bound, in bytes."""
+    is_backward = hasattr(conf, "block_m1")
+    kind: Any = BackwardTiles if is_backward else ForwardTiles
+    # The decoding kernel's rows are among its options.
+    tiles = kind(*(getattr(conf, f, options.get("BLOCK_M")) for f in kind._fields))
+    scatters = is_backward and scatters_gradients(subgraphs[-1])
+    row_bytes = (itemsize * options[f"{x}_HEAD_DIM_ROUNDED"] for x in ("QK", "V"))
+
+    def needed(loop: Loop) -> int:
+        # Only Hopper's 16-bit products take the scores straight from registers.
+        is_staged = scatters or itemsize != 2 or loop.q_rows < 64 or conf.num_warps < 4
+        staged = 8 * loop.q_rows * loop.kv_rows if is_staged else 0
+        return needed_bytes(loop, tiles.num_stages, subgraphs) + staged
+
+    return max(map(needed, tiles.loops(*row_bytes)))
