@@ -1,10 +1,11 @@
-"""Times compiled FlexAttention, stock and patched, beside cuDNN and FlashAttention-2.
+"""Times compiled FlexAttention, stock and patched, beside the kernels written for each mask.
 
-Run it with stock torch on a GPU: the patched torch is a view of it. Figures are useful TFLOP/s
-of forward plus backward, in bf16. All cases compile side by side, then take turns on the GPU.
+Run it with stock torch on a GPU: the patched torch is a view of it. FlashAttention-4 is a peer
+if it is installed. All cases compile side by side, then take turns on the GPU.
 """
 
 import argparse
+import importlib.util
 import json
 import math
 import statistics
@@ -16,7 +17,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from attention_cases import Case, MASKS, SHAPES, SWEEP, TABLE, useful_flops
+from attention_cases import Case, MASKS, MODES, SHAPES, SWEEP, TABLE
 
 from flexfork.patching import patched_package
 from flexfork.series_file import find_series
@@ -24,7 +25,11 @@ from flexfork.upstream import require_installed
 from flexfork.view import environment, patched_view
 
 
-JOBS_PER_WORKER = 3
+# For 16 cores.
+WORKERS = {"Stock": 5, "Patched": 6, "FA4": 4, "cuDNN": 1, "FA2": 1}
+PEERS = list(WORKERS)[2:]
+# Between two kernels' results in bf16.
+LARGEST_DIFFERENCE = 0.05
 
 
 class Worker:
@@ -36,9 +41,10 @@ class Worker:
         cold_cache = stack.enter_context(tempfile.TemporaryDirectory())
         self.process = stack.enter_context(
             subprocess.Popen(
-                [sys.executable, script, json.dumps([(kernel, c) for c in cases])],
+                [sys.executable, script, kernel, json.dumps(cases)],
                 env=env
                 | {
+                    "OMP_NUM_THREADS": "1",
                     "TORCHINDUCTOR_COMPILE_THREADS": "1",
                     "TORCHINDUCTOR_CACHE_DIR": cold_cache,
                 },
@@ -53,10 +59,6 @@ class Worker:
         line = self.process.stdout.readline()
         return json.loads(line or sys.exit("A worker failed; see above."))
 
-    def milliseconds(self, case: Case) -> float:
-        print(self.cases.index(case), file=self.process.stdin, flush=True)
-        return self.reply()
-
 
 class Column:
     """One kernel on one torch, with its cases dealt out to workers."""
@@ -64,62 +66,82 @@ class Column:
     def __init__(
         self, stack: ExitStack, env: dict[str, str], kernel: str, cases: Sequence[Case]
     ) -> None:
-        compiles = kernel in ("flex", "deterministic")
-        count = math.ceil(len(cases) / (JOBS_PER_WORKER if compiles else 100))
+        count = min(len(cases), WORKERS[kernel])
         self.workers = [
             Worker(stack, env, kernel, cases[i::count]) for i in range(count)
         ]
-        self.first_seconds: dict[Case, float] = {}
+        # Of the cases that it serves.
+        self.facts: dict[Case, dict[str, Any]] = {}
         self.gpu = ""
 
     def wait_until_ready(self) -> None:
         for worker in self.workers:
-            self.gpu, seconds = worker.reply()
-            self.first_seconds.update(zip(worker.cases, seconds))
+            self.gpu, facts = worker.reply()
+            self.facts |= {case: f for case, f in zip(worker.cases, facts) if f}
 
-    def milliseconds(self, case: Case) -> float:
-        worker = next((w for w in self.workers if case in w.cases), None)
-        return worker.milliseconds(case) if worker else math.nan
+    def ask(self, verb: str, case: Case) -> Any:
+        worker = next(w for w in self.workers if case in w.cases)
+        request = json.dumps([verb, worker.cases.index(case)])
+        print(request, file=worker.process.stdin, flush=True)
+        return worker.reply()
 
 
-def measure(case: Case, columns: Sequence[Column], rounds: int) -> list[float]:
-    times = [[column.milliseconds(case) for column in columns] for _ in range(rounds)]
-    return [useful_flops(case) / statistics.median(t) / 1e9 for t in zip(*times)]
+def measure(case: Case, columns: dict[str, Column], rounds: int) -> dict[str, float]:
+    """Milliseconds by kernel. Every other round runs in reverse, since the GPU heats up."""
+    names = [name for name, column in columns.items() if case in column.facts]
+    ours = columns["Patched"].facts[case]["sample"]
+    for name in names:
+        distance = math.dist(ours, columns[name].facts[case]["sample"])
+        if not distance <= LARGEST_DIFFERENCE * math.hypot(*ours):
+            print(f"WARNING: {name} and Patched DISAGREE on {case}", flush=True)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[:: -1 if turn % 2 else 1]:
+            times[name].append(columns[name].ask("time", case))
+    return {name: statistics.median(times.get(name, [math.nan])) for name in WORKERS}
 
 
 def print_header(*names: str) -> None:
     print("\n|", " | ".join(names), "|\n" + "| --- " * len(names) + "|")
 
 
-def print_row(labels: list[str], speeds: list[float], ratios: list[float]) -> None:
-    cells = [f"{x:.0f}" for x in speeds] + [f"{x:.2f}" for x in ratios]
-    print("|", " | ".join(labels + cells).replace("nan", "-"), "|", flush=True)
+def print_row(
+    labels: Sequence[str], ms: dict[str, float], flops: int, *more: float
+) -> None:
+    peer = min((ms[n] for n in PEERS if not math.isnan(ms[n])), default=math.nan)
+    ratios = [ms["Stock"] / ms["Patched"], peer / ms["Patched"], *more]
+    cells = [*(f"{t:.3f}" for t in ms.values()), f"{flops / ms['Patched'] / 1e9:.0f}"]
+    cells += [f"{x:.2f}" for x in ratios]
+    print("|", " | ".join([*labels, *cells]).replace("nan", "-"), "|", flush=True)
 
 
-def plot(path: Path, title: str, rows: list[list[float]]) -> None:
+def plot(path: Path, title: str, points: list[dict[str, float]]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     lengths = [f"{case.shape.length:,}" for case in SWEEP]
-    for name, speeds in zip(("Stock", "Patched", "cuDNN"), zip(*rows)):
-        axes.plot(lengths, speeds, marker="o", label=name)
+    for name in WORKERS:
+        speeds = [point[name] for point in points]
+        if not all(map(math.isnan, speeds)):
+            axes.plot(lengths, speeds, marker="o", label=name)
     axes.set(title=title, xlabel="Tokens", ylabel="Useful TFLOP/s", ylim=(0, None))
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    axes.legend(loc="lower right", ncols=len(WORKERS))
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--shapes", nargs="+", choices=SHAPES, help="default: a selection"
-    )
-    parser.add_argument(
-        "--masks", nargs="+", choices=MASKS, help="default: a selection"
-    )
+    for name, choices in (("shapes", SHAPES), ("masks", MASKS), ("modes", MODES)):
+        parser.add_argument(
+            f"--{name}", nargs="+", choices=choices, help="default: a selection"
+        )
     parser.add_argument(
         "--rounds", type=int, default=3, help="timings to take the median of"
+    )
+    parser.add_argument(
+        "--profile", action="store_true", help="also time each of our GPU kernels"
     )
     parser.add_argument(
         "--sweep", type=Path, metavar="PLOT", help="also sweep the length, and plot it"
@@ -130,54 +152,55 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     rows = TABLE
-    if args.shapes or args.masks:
-        rows = [(s, m) for s in args.shapes or SHAPES for m in args.masks or MASKS[:3]]
-    table = [Case(SHAPES[name], mask) for name, mask in rows]
+    if args.shapes or args.masks or args.modes:
+        rows = [
+            (shape, mask, mode)
+            for shape in args.shapes or ("64", "128", "192/128", "256")
+            for mask in args.masks or MASKS[:3]
+            for mode in args.modes or MODES[:1]
+        ]
+    table = [Case(SHAPES[shape], *rest) for shape, *rest in rows]
     sweep = SWEEP if args.sweep else []
     cases = list(dict.fromkeys(table + sweep))
-    for_peers = [case for case in cases if case.mask in MASKS[:3]]
 
     series = find_series()
     installed = require_installed(series)
     files = patched_package(series, installed, series.patches)
     with ExitStack() as stack:
         view = stack.enter_context(patched_view(installed, files))
-        stock, patched = environment(), environment(view)
-        old, new, _, cudnn, _ = columns = [
-            Column(stack, stock, "flex", cases),
-            Column(stack, patched, "flex", cases),
-            Column(stack, patched, "deterministic", table),
-            Column(stack, stock, "cudnn", for_peers),
-            Column(stack, stock, "flash", [c for c in for_peers if c in table]),
-        ]
-        for column in columns:
+        columns = {
+            name: Column(stack, environment(*[view] * (name == "Patched")), name, cases)
+            for name in WORKERS
+            if name != "FA4" or importlib.util.find_spec("flash_attn")
+        }
+        for column in columns.values():
             column.wait_until_ready()
-        print(f"{old.gpu}, torch {installed.version()}", flush=True)
+        old, new = columns["Stock"], columns["Patched"]
+        print(f"{new.gpu}, torch {installed.version()}; milliseconds", flush=True)
 
-        print_header(
-            *("Head dimension", "Mask", "Stock", "Patched", "Deterministic", "cuDNN"),
-            *("FA2", "Patched ÷ stock", "Patched ÷ cuDNN", "Cold compile ÷ stock's"),
-        )
+        figures = (*WORKERS, "TFLOP/s", "Over stock", "Over the best peer")
+        print_header("Shape", "Mask", "Mode", *figures, "Cold compile ÷ stock's")
         for row, case in zip(rows, table):
-            speeds = measure(case, columns, args.rounds)
-            compile_ratio = new.first_seconds[case] / old.first_seconds[case]
-            ratios = [speeds[1] / speeds[0], speeds[1] / speeds[3], compile_ratio]
-            print_row(list(row), speeds, ratios)
+            facts = new.facts[case]
+            slower = facts["seconds"] / old.facts.get(case, {}).get("seconds", math.nan)
+            print_row(row, measure(case, columns, args.rounds), facts["flops"], slower)
 
         if sweep:
-            print_header(
-                "Tokens", "Batch", "Stock", "Patched", "cuDNN", "Patched ÷ stock"
-            )
+            print_header("Tokens", "Batch", *figures)
             points = []
             for case in sweep:
                 length, batch = case.shape.length, case.shape.batch
-                speeds = measure(
-                    case, [old, new, cudnn], args.rounds if batch > 1 else 1
-                )
-                print_row([f"{length:,}", str(batch)], speeds, [speeds[1] / speeds[0]])
-                points.append(speeds)
-            title = f"Causal, 32/8 heads of 128, forward plus backward: {old.gpu}"
+                ms = measure(case, columns, args.rounds if batch > 1 else 1)
+                flops = new.facts[case]["flops"]
+                print_row([f"{length:,}", str(batch)], ms, flops)
+                points.append({name: flops / t / 1e9 for name, t in ms.items()})
+            title = f"Causal, 32/8 heads of 128, forward plus backward: {new.gpu}"
             plot(args.sweep, title, points)
+
+        for row, case in zip(rows, table if args.profile else []):
+            kernels = new.ask("profile", case).items()
+            parts = [f"{name[:40]} {ms:.3f}" for name, ms in kernels if ms > 0.004]
+            print(f"{' '.join(row)}: {', '.join(parts)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,178 +1,121 @@
-"""One process of attention.py: prepares its jobs, then times those that it is asked for."""
+"""One process of attention.py: compiles its cases, then times those that it is asked for."""
 
 import json
-import math
 import sys
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any
 
-from attention_cases import Case, document_lengths, Shape, WINDOW
-from triton.testing import do_bench
+from attention_cases import Case, Shape
+from attention_kernels import Attention, KERNELS, useful_flops
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention import sdpa_kernel, SDPBackend
-from torch.nn.attention.flex_attention import (
-    BlockMask,
-    create_block_mask,
-    create_mask,
-    flex_attention,
-)
-from torch.nn.attention.varlen import varlen_attn
-
-
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def mask_mod(case: Case) -> Callable[..., Tensor]:
-    if case.mask == "window":
-        return lambda b, h, i, j: (i >= j) & (i - j < WINDOW)
-    if case.mask == "documents":
-        rows = [
-            torch.repeat_interleave(torch.tensor(r)) for r in document_lengths(case)
-        ]
-        ids = torch.stack(rows).int().cuda()
-        return lambda b, h, i, j: (i >= j) & (ids[b, i] == ids[b, j])
-    return lambda b, h, i, j: i >= j
-
-
-def score_mod(case: Case) -> Callable[..., Tensor] | None:
-    if case.mask == "alibi":
-        slopes = torch.logspace(-1 / 4, -8, case.shape.heads, base=2).cuda()
-        return lambda score, b, h, i, j: score + slopes[h] * (j - i)
-    if case.mask == "soft-cap":
-        return lambda score, b, h, i, j: 30 * torch.tanh(score / 30)
-    return None
-
-
-def block_mask(case: Case) -> BlockMask:
-    length = case.shape.length
-    if length <= 8192:
-        batch = case.shape.batch if case.mask == "documents" else None
-        return create_block_mask(mask_mod(case), batch, None, length, length, "cuda")
-    # Stock would run out of memory. Only causal masks are this long.
-    rows = torch.arange(length // 128, dtype=torch.int32, device="cuda")[None, None]
-    columns = rows[:, :, None].repeat(1, 1, length // 128, 1)
-    diagonal = (columns + rows[..., None]) % (length // 128)
-    return BlockMask.from_kv_blocks(
-        torch.ones_like(rows), diagonal, rows, columns, mask_mod=mask_mod(case)
-    )
-
-
-def flex(case: Case) -> Attention:
-    mods = score_mod(case), block_mask(case)
-    compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda q, k, v: compiled(q, k, v, *mods, enable_gqa=True)
-
-
-def sdpa(backend: SDPBackend, dense_mask: Tensor | None = None) -> Attention:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(
-                q, k, v, dense_mask, is_causal=dense_mask is None, enable_gqa=True
-            )
-
-    return attend
-
-
-def cudnn(case: Case) -> Attention:
-    """PyTorch can give cuDNN any mask but the causal one only as a dense bias."""
-    if case.mask == "causal":
-        return sdpa(SDPBackend.CUDNN_ATTENTION)
-    sizes = (case.shape.batch, 1, case.shape.length, case.shape.length)
-    allowed = create_mask(mask_mod(case), *sizes, "cuda")
-    return sdpa(
-        SDPBackend.CUDNN_ATTENTION, torch.where(allowed, 0, -torch.inf).bfloat16()
-    )
-
-
-def flash(case: Case) -> Attention:
-    """The varlen interface needs equal heads and head dimensions; the copies are timed too."""
-    shape, mask = case
-    if mask == "causal" and shape.value_dim == shape.head_dim:
-        return sdpa(SDPBackend.FLASH_ATTENTION)
-    lengths = [n for row in document_lengths(case) for n in row]
-    offsets, longest = torch.tensor([0, *lengths]).cumsum(0).int().cuda(), max(lengths)
-    window = (WINDOW - 1 if mask == "window" else -1, 0)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if shape.value_dim < shape.head_dim:
-            v = F.pad(v, (0, shape.head_dim - shape.value_dim))
-        packed = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
-        if shape.kv_heads < shape.heads:
-            groups = shape.heads // shape.kv_heads
-            packed[1:] = [x.repeat_interleave(groups, 1) for x in packed[1:]]
-        return varlen_attn(
-            *packed, offsets, offsets, longest, longest, window_size=window
-        )
-
-    return attend
-
-
-KERNELS = {"flex": flex, "deterministic": flex, "cudnn": cudnn, "flash": flash}
 
 
 class Step:
-    """Forward plus backward."""
+    """One call with its backward. Every kernel gets the same inputs."""
 
-    def __init__(self, kernel: str, case: Case) -> None:
-        shape = case.shape
-        dims = [(shape.heads, shape.head_dim), (shape.kv_heads, shape.head_dim)]
-        dims += [(shape.kv_heads, shape.value_dim)]
-        self.qkv = [
-            torch.randn(shape.batch, shape.length, *size, device="cuda")
-            .bfloat16()
-            .transpose(1, 2)
-            .requires_grad_()
-            for size in dims
+    def __init__(self, attend: Attention, case: Case) -> None:
+        shape, self.attend, self.mode = case.shape, attend, case.mode
+
+        def by_token(heads: int, dim: int) -> torch.Tensor:
+            size = shape.batch, shape.length, heads, dim
+            return torch.randn(size, device="cuda").bfloat16().transpose(1, 2)
+
+        torch.manual_seed(0)
+        self.cotangent = by_token(shape.heads, shape.value_dim)
+        self.inputs = [
+            by_token(shape.heads, shape.head_dim),
+            by_token(shape.kv_heads, shape.head_dim),
+            by_token(shape.kv_heads, shape.value_dim),
         ]
-        self.is_deterministic = kernel == "deterministic"
-        self.is_long = shape.length > 16384
-        self.attend = KERNELS[kernel](case)
-        torch.use_deterministic_algorithms(self.is_deterministic)
-        start = time.perf_counter()
-        self.cotangent = torch.randn_like(self.attend(*self.qkv))
-        self.once()
-        self.first_seconds = time.perf_counter() - start
+        if case.mask == "window-sinks":
+            self.inputs.append(torch.rand(shape.heads, device="cuda"))
+        for x in self.inputs:
+            x.requires_grad_(case.mode != "forward")
+        torch.use_deterministic_algorithms(case.mode == "deterministic")
 
-    def __call__(self) -> object:
-        torch.use_deterministic_algorithms(self.is_deterministic)
-        return torch.autograd.grad(self.attend(*self.qkv), self.qkv, self.cotangent)
-
-    def once(self) -> float:
-        start = time.perf_counter()
-        self()
-        torch.cuda.synchronize()
-        return 1000 * (time.perf_counter() - start)
-
-    def milliseconds(self) -> float:
-        if self.is_long:
-            return self.once()
-        # The GPU runs at its power limit, and its clock takes a while to settle there.
-        return do_bench(self, warmup=60, rep=120, return_mode="mean")
+    def __call__(self) -> torch.Tensor:
+        out = self.attend(*self.inputs)
+        if self.mode != "forward":
+            return torch.autograd.grad(out, self.inputs, self.cotangent)[0]
+        return out
 
 
-def main(jobs: str) -> None:
+def _wall_milliseconds(step: Callable[[], object], count: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    torch.cuda.synchronize()
+    return 1000 * (time.perf_counter() - start) / count
+
+
+def milliseconds(step: Step) -> float:
+    if step.mode == "host":
+        return min(_wall_milliseconds(step, 40) for _ in range(5))
+    step()
+    once = _wall_milliseconds(step, 1)
+    if once > 100:
+        return once
+    count = min(24, max(2, int(120 / once)))
+    # The GPU waits while the host queues all the steps, so a slow host does not count.
+    torch.cuda._sleep(int(6e6 * count * min(once, 4)))
+    # The first steps let the clock settle at the power limit.
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for steps, event in ((count // 2, start), (count, end)):
+        for _ in range(steps):
+            step()
+        event.record()
+    end.synchronize()
+    return start.elapsed_time(end) / count
+
+
+def profile(step: Step) -> dict[str, float]:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities) as profiler:
+        _wall_milliseconds(step, 10)
+    return {
+        event.key: event.device_time_total / 1e4 for event in profiler.key_averages()
+    }
+
+
+def prepare(kernel: str, case: Case) -> tuple[Attention | None, dict[str, Any]]:
+    """The facts are the first call's seconds, the case's work, and a sample of the result."""
+    torch.use_deterministic_algorithms(False)
+    attend = KERNELS[kernel](case)
+    if attend is None:
+        return None, {}
+    flops, step, start = useful_flops(case), Step(attend, case), time.perf_counter()
+    try:
+        sample = step()[-1, -1, -1].tolist()
+    except RuntimeError as error:
+        if kernel == "Patched":
+            raise
+        print(f"{kernel} cannot serve {case}: {str(error)[:200]}", file=sys.stderr)
+        return None, {}
+    seconds = time.perf_counter() - start
+    return attend, {"seconds": seconds, "flops": flops, "sample": sample}
+
+
+def main(kernel: str, listed: str) -> None:
     torch._dynamo.config.recompile_limit = 64
     torch.utils.deterministic.fill_uninitialized_memory = False
-    steps: list[Step | None] = []
-    for kernel, (shape, mask) in json.loads(jobs):
-        try:
-            steps.append(Step(kernel, Case(Shape(*shape), mask)))
-        except RuntimeError as error:
-            if KERNELS[kernel] is flex:
-                raise
-            print(f"{kernel} cannot serve {shape} {mask}: {error}", file=sys.stderr)
-            steps.append(None)
-        torch.cuda.empty_cache()
+    cases = [Case(Shape(*shape), *rest) for shape, *rest in json.loads(listed)]
+    answers = sys.stdout
 
-    first_seconds = [step and step.first_seconds for step in steps]
-    print(json.dumps([torch.cuda.get_device_name(), first_seconds]), flush=True)
-    for request in sys.stdin:
-        step = steps[int(request)]
-        print(json.dumps(step.milliseconds() if step else math.nan), flush=True)
+    def answer(value: object) -> None:
+        torch.cuda.empty_cache()
+        print(json.dumps(value), file=answers, flush=True)
+
+    with redirect_stdout(sys.stderr):
+        attends, facts = zip(*(prepare(kernel, case) for case in cases))
+        answer([torch.cuda.get_device_name(), facts])
+        for verb, index in map(json.loads, sys.stdin):
+            measure = profile if verb == "profile" else milliseconds
+            answer(measure(Step(attends[index], cases[index])))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

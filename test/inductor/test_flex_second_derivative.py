@@ -83,7 +83,7 @@ class TestSecondDerivative(TestCase):
     def test_one_input_and_shared_keys(self, device, learned):
         query, key, value = (x.detach() for x in inputs(device))
         key, value, table = key[:1], value[:1], query.new_empty(2).normal_()
-        leaf = dict(query=query, key=key, value=value, table=table)[learned]
+        leaf = {"query": query, "key": key, "value": value, "table": table}[learned]
         leaf.requires_grad_()
 
         def score_mod(score, b, h, i, j):

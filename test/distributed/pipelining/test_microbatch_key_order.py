@@ -31,7 +31,9 @@ class TestKeyOrder(TestCase):
 
     def test_merge_chunks_that_differ_in_order(self):
         x, y = self.whole.values()
-        merged = merge_chunks([{"x": x[:2], "y": y[:2]}, {"y": y[2:], "x": x[2:]}], None)
+        merged = merge_chunks(
+            [{"x": x[:2], "y": y[:2]}, {"y": y[2:], "x": x[2:]}], None
+        )
         self.assertEqual(merged, self.whole)
 
     def test_split(self):

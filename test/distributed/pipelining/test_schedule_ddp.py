@@ -85,7 +85,7 @@ def train(device, mesh, schedule_type, late=False, **options):
             torch.testing.assert_close(
                 (ours.weight.grad, ours.bias.grad),
                 (whole.weight.grad.float(), whole.bias.grad.float() + 0.5 * late),
-                msg=lambda text: f"{message}, stage {index}: {text}",
+                msg=f"{message}, stage {index}: {{}}".format,
             )
         torch.testing.assert_close(sorted(reductions), sorted(mine), msg=message)
 

@@ -1,0 +1,171 @@
+"""Each kernel of attention.py, given a case's mask in the way that suits it best."""
+
+from collections.abc import Callable
+
+from attention_cases import Case, document_lengths, DOCUMENTS, WINDOWS
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel, SDPBackend
+from torch.nn.attention.flex_attention import (
+    AuxRequest,
+    BlockMask,
+    create_block_mask,
+    flex_attention,
+)
+
+
+# Takes the query, key and value, and then the learned sinks if the case has them.
+Attention = Callable[..., Tensor]
+Mod = Callable[..., Tensor]
+
+SOFT_CAP = 30.0
+
+
+def _neighbourhood(rows: int) -> Mod:
+    """33 x 33 pixels of an image that is 128 wide, and stored in tiles of 8 x 16."""
+
+    def is_near(centre: Tensor, other: Tensor, size: int) -> Tensor:
+        return (centre.clamp(16, size - 17) - other).abs() <= 16
+
+    def y(i: Tensor) -> Tensor:
+        return i // 1024 * 8 + i % 128 // 16
+
+    def x(i: Tensor) -> Tensor:
+        return i % 1024 // 128 * 16 + i % 16
+
+    return lambda b, h, i, j: is_near(y(i), y(j), rows) & is_near(x(i), x(j), 128)
+
+
+def mask_mod(case: Case) -> Mod | None:
+    if case.mask == "none":
+        return None
+    if width := WINDOWS.get(case.mask):
+        return lambda b, h, i, j: (i >= j) & (i - j < width)
+    if case.mask in DOCUMENTS:
+        rows = map(torch.tensor, document_lengths(case))
+        ids = torch.stack([torch.repeat_interleave(row) for row in rows]).int().cuda()
+        return lambda b, h, i, j: (i >= j) & (ids[b, i] == ids[b, j])
+    if case.mask == "blocks-64":
+        count = case.shape.length // 64
+        draws = torch.rand(count, count, generator=torch.Generator().manual_seed(0))
+        table = (draws < 1 / 8).fill_diagonal_(True).cuda()
+        return lambda b, h, i, j: table[i // 64, j // 64]
+    if case.mask == "neighbourhood":
+        return _neighbourhood(case.shape.length // 128)
+    return lambda b, h, i, j: i >= j
+
+
+def score_mod(case: Case) -> Mod | None:
+    if case.mask == "alibi":
+        slopes = torch.logspace(-1 / 4, -8, case.shape.heads, base=2).cuda()
+        return lambda score, b, h, i, j: score + slopes[h] * (j - i)
+    if case.mask == "soft-cap":
+        return lambda score, b, h, i, j: SOFT_CAP * torch.tanh(score / SOFT_CAP)
+    return None
+
+
+def useful_flops(case: Case) -> int:
+    """Two matmuls over the visible pairs in the forward, and five in the backward."""
+    shape, mod = case.shape, mask_mod(case)
+    keys = torch.arange(shape.length, device="cuda")
+    pairs = shape.batch * shape.length**2
+    if mod is not None:
+        slabs = keys[:, None].split(1024)
+        pairs = int(
+            sum(mod(b, 0, i, keys).sum() for b in range(shape.batch) for i in slabs)
+        )
+    by_qk, by_v = (1, 1) if case.mode == "forward" else (4, 3)
+    return 2 * pairs * shape.heads * (by_qk * shape.head_dim + by_v * shape.value_dim)
+
+
+def block_mask(case: Case) -> BlockMask | None:
+    length, mod = case.shape.length, mask_mod(case)
+    if mod is None:
+        return None
+    if length <= 16384:
+        batch = case.shape.batch if case.mask in DOCUMENTS else None
+        size = 64 if case.mask == "blocks-64" else 128
+        return create_block_mask(mod, batch, None, length, length, "cuda", size)
+    # Stock would run out of memory. Only causal masks are this long.
+    rows = torch.arange(length // 128, dtype=torch.int32, device="cuda")[None, None]
+    columns = rows[:, :, None].repeat(1, 1, length // 128, 1)
+    diagonal = (columns + rows[..., None]) % (length // 128)
+    return BlockMask.from_kv_blocks(
+        torch.ones_like(rows), diagonal, rows, columns, mask_mod=mod
+    )
+
+
+def _with_sinks(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, mask: BlockMask
+) -> Tensor:
+    request = AuxRequest(lse=True)
+    out, aux = flex_attention(q, k, v, None, mask, enable_gqa=True, return_aux=request)
+    return (out * (aux.lse - sinks[:, None]).sigmoid()[..., None]).to(q.dtype)
+
+
+def flex(case: Case) -> Attention:
+    mod, mask = score_mod(case), block_mask(case)
+    if case.mask == "window-sinks":
+        compiled = torch.compile(_with_sinks, dynamic=False)
+        return lambda *inputs: compiled(*inputs, mask)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda q, k, v: compiled(q, k, v, mod, mask, enable_gqa=True)
+
+
+def _sdpa(case: Case, backend: SDPBackend) -> Attention | None:
+    """PyTorch gives these any other mask only as a dense bias, which skips nothing."""
+    if case.mask not in ("causal", "none") or case.mode == "deterministic":
+        return None
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(
+                q, k, v, is_causal=case.mask == "causal", enable_gqa=True
+            )
+
+    return attend
+
+
+def flash_attention_4(case: Case) -> Attention | None:
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    if case.mask in ("alibi", "blocks-64", "neighbourhood"):
+        return None
+    options: dict[str, object] = {
+        "causal": case.mask != "none",
+        "deterministic": case.mode == "deterministic",
+        "softcap": SOFT_CAP if case.mask == "soft-cap" else 0.0,
+    }
+    if width := WINDOWS.get(case.mask):
+        options["window_size"] = (width - 1, 0)
+    lengths = [length for row in document_lengths(case) for length in row]
+    offsets, longest = torch.tensor([0, *lengths]).cumsum(0).int().cuda(), max(lengths)
+
+    def attend(*inputs: Tensor) -> Tensor:
+        by_token = [x.transpose(1, 2) for x in inputs[:3]]
+        if case.mask in DOCUMENTS:
+            out, _ = flash_attn_varlen_func(
+                *(x.flatten(0, 1) for x in by_token),
+                cu_seqlens_q=offsets,
+                cu_seqlens_k=offsets,
+                max_seqlen_q=longest,
+                max_seqlen_k=longest,
+                **options,
+            )
+            return out.unflatten(0, (case.shape.batch, -1)).transpose(1, 2)
+        sinks = inputs[3].bfloat16() if inputs[3:] else None
+        out, _ = flash_attn_func(*by_token, learnable_sink=sinks, **options)
+        return out.transpose(1, 2)
+
+    return attend
+
+
+KERNELS: dict[str, Callable[[Case], Attention | None]] = {
+    "Stock": flex,
+    "Patched": flex,
+    "FA4": flash_attention_4,
+    "cuDNN": lambda case: _sdpa(case, SDPBackend.CUDNN_ATTENTION),
+    "FA2": lambda case: _sdpa(case, SDPBackend.FLASH_ATTENTION),
+}
