@@ -5,7 +5,7 @@ if it is installed. All cases compile side by side, then take turns on the GPU.
 """
 
 import argparse
-import importlib.util
+import importlib.metadata
 import json
 import math
 import statistics
@@ -163,6 +163,7 @@ def main() -> None:
     sweep = SWEEP if args.sweep else []
     cases = list(dict.fromkeys(table + sweep))
 
+    has_fa4 = any(importlib.metadata.distributions(name="flash-attn-4"))
     series = find_series()
     installed = require_installed(series)
     files = patched_package(series, installed, series.patches)
@@ -171,7 +172,7 @@ def main() -> None:
         columns = {
             name: Column(stack, environment(*[view] * (name == "Patched")), name, cases)
             for name in WORKERS
-            if name != "FA4" or importlib.util.find_spec("flash_attn")
+            if name != "FA4" or has_fa4
         }
         for column in columns.values():
             column.wait_until_ready()

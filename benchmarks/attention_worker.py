@@ -90,7 +90,7 @@ def prepare(kernel: str, case: Case) -> tuple[Attention | None, dict[str, Any]]:
     flops, step, start = useful_flops(case), Step(attend, case), time.perf_counter()
     try:
         sample = step()[-1, -1, -1].tolist()
-    except RuntimeError as error:
+    except Exception as error:  # each refuses in its own way
         if kernel == "Patched":
             raise
         print(f"{kernel} cannot serve {case}: {str(error)[:200]}", file=sys.stderr)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 import torch
+import torch._functorch.config
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 

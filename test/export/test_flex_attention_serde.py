@@ -87,6 +87,16 @@ class TestFlexAttentionSerde(TestCase):
         *qkv, mask = example(700)
         assert_near(loaded(*qkv, mask), dense_attention(*qkv, mask.mask_mod))
 
+    def test_shifts_and_lookups_by_a_constant(self, device):
+        def shifted(tokens):
+            offset = torch.tensor([tokens], device=device)
+            mask_mod = lambda b, h, i, j: (i + offset[0]) >> 4 >= j >> 4
+            return create_block_mask(mask_mod, None, None, 256, 256, device)
+
+        qkv, mask = make_qkv(device, requires_grad=False), shifted(40)
+        loaded = saved_and_loaded(torch.export.export(Attention(), (*qkv, shifted(3))))
+        assert_near(loaded(*qkv, mask), dense_attention(*qkv, mask.mask_mod))
+
     def test_loaded_program_refuses_another_function(self, device):
         def window(width):
             mask_mod = lambda b, h, i, j: (i - j).abs() < width

@@ -3,6 +3,7 @@
 
 import torch
 from torch._inductor.test_case import run_tests, TestCase
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import BlockMask
 
 
@@ -48,6 +49,13 @@ class TestCompactLists(TestCase):
             blocks([3]), blocks([[1, 2, 3, 0]]), seq_lengths=(128, 256)
         )
         self.assertEqual(mask.to_dense()[0, 0].tolist(), [[0, 1]])
+
+    def test_a_list_of_full_width_is_not_cropped_in_a_graph(self):
+        def transposed(*lists):
+            return BlockMask.from_kv_blocks(*lists).q_indices
+
+        graph = make_fx(transposed)(blocks([1, 2]), blocks([[0, 1], [0, 1]])).graph
+        self.assertNotIn(torch.ops.aten.bitwise_not.default, [n.target for n in graph.nodes])
 
     def test_narrow_list_needs_the_lengths(self):
         with self.assertRaisesRegex((IndexError, RuntimeError), "out of bounds"):

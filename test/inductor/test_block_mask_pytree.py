@@ -179,6 +179,45 @@ class TestBlockMaskLeaves(TestCase):
         self.assertEqual(rebuilt.as_tuple()[:-1], mask.as_tuple()[:-1])
         self.assertEqual(table_of(rebuilt), table_of(mask))
 
+    def test_flattening_changes_nothing(self):
+        mask = mask_for(by_closure(self.first))
+        before = dict(vars(mask))
+        pytree.tree_flatten(mask)
+        self.assertEqual(vars(mask).keys(), before.keys())
+        self.assertEqual(torch.func.grad(lambda x, _: x * x)(torch.ones(()), mask), 2)
+
+    def test_every_key_path_resolves(self):
+        tree = {"mask": mask_for(by_closure(self.first))}
+        for path, leaf in pytree.tree_leaves_with_path(tree):
+            self.assertIs(pytree.key_get(tree, path), leaf)
+
+    def test_a_cast_does_not_round_the_captures(self):
+        times = 1000 + torch.arange(8.0)
+        mask = mask_for(lambda b, h, i, j: times[i] >= times[j])
+        cast = pytree.tree_map(lambda t: t.bfloat16() if t is times else t, mask)
+        self.assertEqual(table_of(cast), table_of(mask))
+
+    def test_an_opaque_mask_equals_only_itself(self):
+        def opaque(ids):
+            queue = collections.deque([ids])
+            return mask_for(lambda b, h, i, j: queue[0][b, i] == queue[0][b, j])
+
+        first, second = opaque(self.first), opaque(self.second)
+        spec = pytree.tree_structure(first)
+        self.assertTrue(spec == pytree.tree_structure(first))
+        self.assertFalse(spec == pytree.tree_structure(second))
+        self.assertIs(pytree.tree_map(torch.clone, first).mask_mod, first.mask_mod)
+
+    def test_strict_export_can_return_a_mask(self):
+        class Builder(torch.nn.Module):
+            def forward(self, ids):
+                return mask_for(by_closure(ids + 1))
+
+        program = torch.export.export(Builder(), (self.first,), strict=True)
+        mask, expected = program.module()(self.second), Builder()(self.second)
+        self.assertEqual(mask.as_tuple()[:-1], expected.as_tuple()[:-1])
+        self.assertEqual(table_of(mask), table_of(expected))
+
     def test_users_can_still_register_it(self):
         run_on_ranks(1, "cpu", register_as_trainers_do)
         run_on_ranks(1, "cpu", register_another_way)

@@ -96,6 +96,20 @@ class TestFit(TestCase):
                 counts = self.lists_of_call(block_mask, *inputs("cpu"))
             self.assertEqual(counts.shape, (4 if batch == 9 else 1, 1, 1))
 
+    def test_a_backend_sees_no_new_option_if_the_lists_fit(self):
+        seen = []
+
+        def backend(gm, example_inputs):
+            target = torch.ops.higher_order.flex_attention
+            (call,) = gm.graph.find_nodes(op="call_function", target=target)
+            seen.extend(call.args[6])
+            return gm
+
+        block_mask = create_block_mask(lambda b, h, i, j: j < 5, 1, 1, 3, 256, "cpu")
+        torch.compile(flex_attention, backend=backend)(*inputs("cpu"), None, block_mask)
+        self.assertIn("OUTPUT_LOGSUMEXP", seen)
+        self.assertNotIn("FROM_MASK_MOD", seen)
+
     def test_slices_crops_and_copies_remember_their_origin(self):
         mask_mod = padding(torch.tensor([5, 200, 256, 9]), 0)
         created = create_block_mask(mask_mod, 2, None, 3, 256, "cpu")

@@ -89,7 +89,9 @@ class TestSecondDerivative(TestCase):
         def score_mod(score, b, h, i, j):
             return score * table[h]
 
-        out = flex_attention(query, key, value, score_mod, mask_of(causal, device))
+        sizes = query.size(0), None, query.size(2), key.size(2)
+        mask = create_block_mask(causal, *sizes, device)
+        out = flex_attention(query, key, value, score_mod, mask)
         self.check(out, dense_attention(query, key, value, causal, score_mod), [leaf])
 
     @parametrize("hidden_by", ["mask_mod", "score_mod"])

@@ -129,7 +129,7 @@ def test_long_tests_start_first_on_separate_workers(box):
     assert Durations(box.project).of_test("test_third.py::test_it", "cpu") < 1
 
 
-def test_binaries_last_for_one_run_and_graphs_for_one_test(box):
+def test_triton_binaries_last_for_one_run_and_graphs_for_one_test(box):
     box.env["TORCHINDUCTOR_CACHE_DIR"] = box.env["TRITON_CACHE_DIR"] = str(box.root)
     box.write(
         "test/test_third.py",
@@ -138,8 +138,8 @@ def test_binaries_last_for_one_run_and_graphs_for_one_test(box):
         @pytest.mark.parametrize("is_later", [False, True])
         def test_it(is_later):
             cache, triton = (pathlib.Path(os.environ[f"{n}_CACHE_DIR"]) for n in ("TORCHINDUCTOR", "TRITON"))
-            files = [cache / "fxgraph/graph", cache / "a2/kernel.so", triton / "cubin"]
-            assert [file.exists() for file in files] == [False, is_later, is_later]
+            files = [cache / "fxgraph/graph", triton / "cubin"]
+            assert [file.exists() for file in files] == [False, is_later]
             for file in files:
                 file.parent.mkdir(exist_ok=True)
                 file.touch()

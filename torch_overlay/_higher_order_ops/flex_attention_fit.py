@@ -116,6 +116,25 @@ def _fit_axis(
     return _map_lists(lambda x: x.narrow(dim, 0, 1), block_mask)
 
 
+def without_idle_flag(
+    kernel_options: dict[str, Any],
+    query: fx.Proxy,
+    block_mask: tuple[Any, ...],
+    mask_mod: fx.GraphModule,
+) -> dict[str, Any]:
+    """For Dynamo's graph, which backends read: it has the flag only if the lists may not fit."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    if FROM_MASK_MOD not in kernel_options:
+        return kernel_options
+    needs, counts = (x.node.meta["example_value"] for x in (query, block_mask[2]))
+    for dim, have in enumerate((1, 1, *counts.shape[:-1])[-2:]):
+        serves_all = guard_or_false(have == 1) and not _reads(mask_mod, dim)
+        if not serves_all and not guard_or_false(have == needs.size(dim)):
+            return kernel_options
+    return {k: v for k, v in kernel_options.items() if k != FROM_MASK_MOD}
+
+
 def fit_block_lists(
     query: Tensor,
     key: Tensor,

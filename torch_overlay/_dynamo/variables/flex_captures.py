@@ -9,7 +9,10 @@ import torch.utils._pytree as pytree
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.constant import ConstantVariable
-from torch._dynamo.variables.functions import UserFunctionVariable
+from torch._dynamo.variables.functions import (
+    ClosureConversionError,
+    UserFunctionVariable,
+)
 from torch._dynamo.variables.lists import TupleVariable
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -145,3 +148,47 @@ class LiftCapturesVariable(UserFunctionVariable):
         return TupleVariable(
             [_literal(program), TupleVariable(list(map(variable, inputs)))]
         )
+
+
+def returned_mask_context(variable: VariableTracker) -> Any:
+    """The context of a mask that an exported function returns, or None for any other value.
+
+    The graph outlives the function's closure, so the context holds its program.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch.nn.attention._block_mask_pytree import _Context
+    from torch.nn.attention._captures import _CompiledTemplate, template_of_program
+    from torch.nn.attention._traced_mod import without_last_inputs
+    from torch.nn.attention.flex_attention import _MaskModWrapper
+
+    if not isinstance(variable.value, (_Context, _MaskModWrapper)):
+        return None
+    tx = InstructionTranslator.current_tx()
+
+    def attribute(owner: VariableTracker, name: str) -> Any:
+        changes = tx.output.side_effects
+        is_set = changes.has_pending_mutation_of_attr(owner, name)
+        return changes.load_attr(owner, name) if is_set else None
+
+    if isinstance(variable.value, _MaskModWrapper):
+        spec = attribute(variable, "callable_spec")
+        if not isinstance(getattr(spec, "value", None), _Context):
+            return None
+        context = returned_mask_context(spec)
+        return context and _MaskModWrapper(context.template.mod, context)
+    template = attribute(variable, "template")
+    if not tx.export or not isinstance(
+        getattr(template, "value", None), _CompiledTemplate
+    ):
+        return None
+
+    program, inputs = (attribute(template, name) for name in ("_program", "_inputs"))
+    program = program.as_python_constant()
+    count = sum(item.is_tensor() for item in inputs.items)
+    if not isinstance(program, str):
+        program = without_last_inputs(program, count, len(inputs.items) - count)
+    if not isinstance(program, tuple):
+        raise ClosureConversionError(program or "mask_mod reads a dynamic size")
+    names = ("cls", "tables", "settings")
+    fields = [attribute(variable, name).as_python_constant() for name in names]
+    return _Context(*fields, template_of_program(program, count))

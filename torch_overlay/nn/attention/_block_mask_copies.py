@@ -4,28 +4,13 @@ import copy
 from collections.abc import Callable
 from typing import Any, TYPE_CHECKING
 
-import torch
 from torch import Tensor
 from torch.nn.attention._block_mask_pytree import assemble, attributes_of
-from torch.nn.attention._captures import Mod, split_captures
+from torch.nn.attention._captures import split_captures
 
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
-
-
-def _map_captures(function: Callable[[Tensor], Tensor], mask: "BlockMask") -> Mod:
-    leaves, template = split_captures(mask.mask_mod, mask.kv_indices)
-    leaves = [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    if torch.compiler.is_dynamo_compiling():
-        return template.fill(leaves)
-    from torch.nn.attention._mod_tracer import UntraceableModError
-
-    try:
-        return template.fill(leaves)
-    except UntraceableModError:
-        # Its tensors are globals and stay where they are. flex_attention checks their device.
-        return mask.mask_mod
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], mask: "BlockMask") -> "BlockMask":
@@ -34,7 +19,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], mask: "BlockMask") -> "Blo
         name: function(value) if isinstance(value, Tensor) else value
         for name, value in attributes_of(mask).items()
     }
-    attributes["mask_mod"] = _map_captures(function, mask)
+    leaves, template = split_captures(mask.mask_mod, mask.kv_indices)
+    attributes["mask_mod"] = template.fill(
+        [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    )
     return assemble(type(mask), attributes)
 
 
@@ -46,11 +34,24 @@ def moved_input(move: Callable[[Tensor], Tensor], mask: "BlockMask") -> "BlockMa
 
 
 def deep_copy(mask: "BlockMask", memo: dict[int, Any]) -> "BlockMask":
-    # deepcopy follows objects and partials, but takes functions as they are.
-    duplicate = assemble(type(mask), copy.deepcopy(attributes_of(mask), memo))
+    attributes = attributes_of(mask)
+    mask_mod = attributes.pop("mask_mod", None)
+    duplicate = memo[id(mask)] = assemble(type(mask), {})
+    vars(duplicate).update(copy.deepcopy(attributes, memo))
+    # deepcopy follows objects and partials, so the mask of a model reads the model's copy.
+    _, template = split_captures(mask_mod, mask.kv_indices, finds_hidden=False)
+    if not template.graph.holds_a_shared_object():
+        mask_mod = copy.deepcopy(mask_mod, memo)
+
+    # It takes functions as they are, and with them the tensors in their closures.
     copies = {id(value) for value in memo.values()}
-    duplicate.mask_mod = _map_captures(
-        lambda tensor: tensor if id(tensor) in copies else copy.deepcopy(tensor, memo),
-        duplicate,
-    )
+
+    def copy_of(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or id(leaf) in copies:
+            return leaf
+        # deepcopy refuses a tensor that was computed with gradients.
+        return copy.deepcopy(leaf, memo) if leaf.is_leaf else leaf.clone()
+
+    leaves, template = split_captures(mask_mod, mask.kv_indices, finds_hidden=False)
+    duplicate.mask_mod = template.fill([copy_of(leaf) for leaf in leaves])
     return duplicate

@@ -4,8 +4,11 @@
 ``_rebuild_block_mask`` are in users' files.
 """
 
+import contextlib
 import io
 import pickle
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, TYPE_CHECKING
 
 from torch import Tensor
@@ -21,18 +24,59 @@ _NAMED_MASK_MODS = ("noop_mask", "_sliced_mask_mod_error")
 # The only one that torch.load(weights_only=True) reads, and torch.save's default.
 _WEIGHTS_ONLY_PROTOCOL = 2
 
-
-class _DryRunPickler(pickle.Pickler):
-    def persistent_id(self, value: Any) -> int | None:
-        return 0 if isinstance(value, Tensor) else None
+_pickler: ContextVar[Any] = ContextVar("the pickler of torch.save", default=None)
+_unchecked: ContextVar[list["BlockMask"]] = ContextVar("the masks in torch.load's file")
 
 
-def _can_pickle(value: Any) -> bool:
+@contextlib.contextmanager
+def saving_with(pickler: Any) -> Iterator[None]:
+    """For ``torch.save``: lets a mask see which objects are being saved with it."""
+    token = _pickler.set(pickler)
     try:
-        _DryRunPickler(io.BytesIO()).dump(value)
-    except (pickle.PicklingError, AttributeError, TypeError):
+        yield
+    finally:
+        _pickler.reset(token)
+
+
+@contextlib.contextmanager
+def checking_masks() -> Iterator[None]:
+    """For ``torch.load``. Until a file is read to its end, it can still fill or alter a tensor."""
+    masks: list[BlockMask] = []
+    token = _unchecked.set(masks)
+    try:
+        yield
+    finally:
+        _unchecked.reset(token)
+    for mask in masks:
+        from torch.nn.attention._block_mask_check import check_mask
+
+        check_mask(mask)
+
+
+def _can_pickle(value: Any, mask_type: type) -> bool:
+    class DryRun(pickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            # The function may hold a model that holds the mask.
+            return 0 if issubclass(type(part), (Tensor, mask_type)) else None
+
+    try:
+        DryRun(io.BytesIO()).dump(value)
+    except Exception:  # an object may refuse in any way
         return False
     return True
+
+
+def _keeps_function(graph: Any, protocol: int) -> bool:
+    """Whether the receiver should get the same kind of object, if pickle can carry it."""
+    shared = graph.shared()
+    if graph.holds_a_shared_object() or any(leaf in shared for leaf in graph.leaves):
+        return False
+    if protocol > _WEIGHTS_ONLY_PROTOCOL:
+        return True
+    # The mask of a model that is being saved goes on reading that model.
+    owners = [n.value for n in graph.nodes if n.is_instance() and n not in shared]
+    saved = pickler.memo.copy() if owners and (pickler := _pickler.get()) else ()
+    return any(id(owner) in saved for owner in owners)
 
 
 def reduce_block_mask(mask: "BlockMask", protocol: int) -> Any:
@@ -42,14 +86,13 @@ def reduce_block_mask(mask: "BlockMask", protocol: int) -> Any:
     from torch.nn.attention._mod_tracer import UntraceableModError
 
     cls, attributes = type(mask), attributes_of(mask)
+    if hasattr(cls, "__setstate__") or "mask_mod" not in attributes:
+        return object.__reduce_ex__(mask, protocol)
     mask_mod = attributes.pop("mask_mod")
     leaves, template = split_captures(mask_mod, mask.kv_indices)
-    # Where pickle can carry the function whole, the receiver gets the same kind of object.
-    keeps_function = (
-        protocol > _WEIGHTS_ONLY_PROTOCOL and not template.has_shared_leaves
-    )
-    if hasattr(cls, "__setstate__") or (keeps_function and _can_pickle(mask_mod)):
-        return object.__reduce_ex__(mask, protocol)
+    if _keeps_function(template.graph, protocol):
+        if _can_pickle(mask_mod, flex_attention.BlockMask):
+            return object.__reduce_ex__(mask, protocol)
 
     names = [
         name for name in _NAMED_MASK_MODS if getattr(flex_attention, name) is mask_mod
@@ -57,7 +100,7 @@ def reduce_block_mask(mask: "BlockMask", protocol: int) -> Any:
     try:
         stored = names[0] if names else (template.program(), leaves)
     except UntraceableModError as error:
-        if _can_pickle(mask_mod):
+        if _can_pickle(mask_mod, flex_attention.BlockMask):
             return object.__reduce_ex__(mask, protocol)
         raise pickle.PicklingError(
             f"Cannot save this BlockMask: its mask_mod is not plain tensor operations ({error}). "
@@ -75,25 +118,42 @@ def reduce_block_mask(mask: "BlockMask", protocol: int) -> Any:
 def _rebuild_block_mask(version: int, *fields: Any) -> "BlockMask":
     from torch.nn.attention import flex_attention
     from torch.nn.attention._block_mask_pytree import assemble
-    from torch.nn.attention._traced_mod import check_program, TracedMaskMod
+    from torch.nn.attention._program_check import check_format
+    from torch.nn.attention._traced_mod import TracedMaskMod
 
-    if version != _FORMAT:
-        raise ValueError(
-            f"This BlockMask was saved in format {version}, but this PyTorch reads format "
-            f"{_FORMAT}. Upgrade PyTorch."
-        )
+    check_format(version, _FORMAT)
     attributes, stored, subclass = fields
-    cls = subclass or flex_attention.BlockMask
-    if not issubclass(cls, flex_attention.BlockMask) or any(
-        n.startswith("__") for n in attributes
-    ):
-        raise ValueError(
-            "This is not a BlockMask that PyTorch saved. Save the mask again."
-        )
-    if stored in _NAMED_MASK_MODS:
+    if isinstance(stored, str):
         mask_mod = getattr(flex_attention, stored)
     else:
-        program, inputs = stored
-        check_program(program, len(inputs))
-        mask_mod = TracedMaskMod(program, inputs)
+        mask_mod = TracedMaskMod(*stored)
+    cls = subclass or flex_attention.BlockMask
     return assemble(cls, {**attributes, "mask_mod": mask_mod})
+
+
+def rebuild_untrusted_block_mask(version: Any = None, *fields: Any) -> "BlockMask":
+    """What ``_rebuild_block_mask`` stands for under ``weights_only=True``."""
+    from torch.nn.attention._block_mask_check import check_mask
+    from torch.nn.attention._program_check import check_format, check_names, refuse
+    from torch.nn.attention.flex_attention import BlockMask
+
+    check_format(version, _FORMAT)
+    attributes, stored, subclass = fields if len(fields) == 3 else (None,) * 3
+    cls = BlockMask if subclass is None else subclass
+    if (
+        not (isinstance(cls, type) and issubclass(cls, BlockMask))
+        or type(attributes) is not dict
+    ):
+        refuse("it is not in the form that PyTorch saves")
+    check_names(cls, attributes)
+    is_named = type(stored) is str and stored in _NAMED_MASK_MODS
+    if not is_named and not (
+        type(stored) is tuple and len(stored) == 2 and type(stored[1]) in (list, tuple)
+    ):
+        refuse("its mask_mod is not a program")
+    mask = _rebuild_block_mask(version, *fields)
+    if (masks := _unchecked.get(None)) is None:
+        check_mask(mask)
+    else:
+        masks.append(mask)
+    return mask

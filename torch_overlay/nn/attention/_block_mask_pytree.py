@@ -5,28 +5,29 @@ The extent is an empty tensor of shape ``(0, q_len, kv_len)``. As a shape, the l
 dynamic under export, and code that maps over the leaves still meets nothing but tensors.
 """
 
-import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
-from torch.nn.attention._captures import split_captures, template_of_program
-from torch.nn.attention._closure_walk import Walk
-from torch.nn.attention._traced_mod import check_program
+from torch.nn.attention._block_mask_spec import dump_context, load_context
+from torch.nn.attention._captures import split_captures
+from torch.utils.weak import WeakIdKeyDictionary
 
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 
-_FORMAT = 1
 # Set on a mask whose leaves are stand-ins, such as shapes, proxies or None.
 _STAND_INS = "_stand_in_leaves"
-_EXTENT = "_extent"
 _LEAF_TYPES = (Tensor, int, float, torch.SymInt, torch.SymFloat)
+
+# Kept beside the masks, so that flattening leaves them as they are.
+_extents = WeakIdKeyDictionary()
+_origins = WeakIdKeyDictionary()
 
 
 def assemble(cls: type, attributes: dict[str, Any]) -> Any:
@@ -39,46 +40,6 @@ def assemble(cls: type, attributes: dict[str, Any]) -> Any:
     return mask
 
 
-class _Context:
-    """Everything of a mask but its tensors. ``settings`` has BLOCK_SIZE, and what users added."""
-
-    def __init__(
-        self,
-        cls: type,
-        tables: tuple[str, ...],
-        settings: dict[str, Any],
-        template: Any,
-    ) -> None:
-        self.cls = cls
-        self.tables = tables
-        self.settings = settings
-        self.template = template
-        # Inside torch.compile: the leaves and the mask, to give back if no leaf changes.
-        self.source: tuple[tuple[Any, ...], Any] | None = None
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Context) or self.tables != other.tables:
-            return False
-        if torch.compiler.is_dynamo_compiling() or all(
-            type(value) in (bool, int, type(None)) or name == "BLOCK_SIZE"
-            for name, value in (*self.settings.items(), *other.settings.items())
-        ):
-            return self.settings == other.settings and self.template == other.template
-        # Attributes that users added need not be comparable.
-        ours, theirs = Walk(self.settings), Walk(other.settings)
-        return (
-            ours.skeleton == theirs.skeleton
-            and all(a is b for a, b in zip(ours.leaves, theirs.leaves))
-            and self.template == other.template
-        )
-
-    def __hash__(self) -> int:
-        return hash((self.tables, self.template))
-
-    def __repr__(self) -> str:
-        return f"BlockMask({self.settings}, mask_mod={self.template})"
-
-
 def attributes_of(mask: "BlockMask") -> dict[str, Any]:
     if torch.compiler.is_dynamo_compiling():  # which cannot list an object's attributes
         names = [*mask._TENSOR_ATTRS, *mask._CONTEXT_ATTRS]
@@ -88,7 +49,7 @@ def attributes_of(mask: "BlockMask") -> dict[str, Any]:
             names += ["_added_attrs", *mask._added_attrs]
         return {name: getattr(mask, name) for name in names}
     attributes = dict(vars(mask))
-    attributes.pop(_EXTENT, None)
+    attributes.pop("_extent", None)  # which a pickle from release 1 may hold
     return attributes
 
 
@@ -106,104 +67,204 @@ def rebuilt(mask: "BlockMask", rows: int, heads: int) -> "BlockMask":
     return assemble(type(mask), {**attributes_of(mask), **attributes_of(new)})
 
 
+def _is_same_setting(first: Any, second: Any) -> bool:
+    try:
+        return first is second or (first == second) is True
+    except Exception:  # what users add to a mask need not be comparable
+        return False
+
+
+def _with_dtype_of(old: Tensor, new: Tensor) -> Tensor:
+    """Undoes a cast. Rounding a mask's tensors, as for mixed precision, would change its pairs."""
+    if new.shape != old.shape:
+        return new.to(old.dtype)
+    old = old.to(new.device)
+    return torch.where(new == old.to(new.dtype), old, new.to(old.dtype))
+
+
+class _Context:
+    """Some attributes of a mask, and its function, without their tensors.
+
+    ``tables`` names the attributes that are tensors. ``settings`` has the others.
+    """
+
+    # For a loaded context, which has seen no tensors.
+    leaves: Sequence[Any] = ()
+    dtypes: Sequence[Any] = ()
+    # With an opaque function, what only this mask and those rebuilt from it share.
+    origin: object = None
+    # Inside torch.compile, the mask, to give back if no leaf changes.
+    mask: Any = None
+
+    def __init__(
+        self,
+        cls: type,
+        tables: tuple[str, ...],
+        settings: dict[str, Any],
+        template: Any,
+    ) -> None:
+        self.cls = cls
+        self.tables = tables
+        self.settings = settings
+        self.template = template
+
+    def without_casts(self, leaves: list[Any]) -> list[Any]:
+        for k, (leaf, dtype) in enumerate(zip(leaves, self.dtypes)):
+            if dtype is not None and isinstance(leaf, Tensor) and leaf.dtype != dtype:
+                if leaf.is_floating_point():
+                    leaves[k] = _with_dtype_of(self.leaves[k], leaf)
+        return leaves
+
+    def restore(self, mask: "BlockMask", leaves: Sequence[Any]) -> "BlockMask":
+        """Sets the attributes and the function."""
+        for name, value in (*zip(self.tables, leaves), *self.settings.items()):
+            setattr(mask, name, value)
+        mask.mask_mod = self.template.fill(leaves[len(leaves) - len(self.template) :])
+        if self.origin is not None and not torch.compiler.is_dynamo_compiling():
+            _origins[mask] = self.origin
+        return mask
+
+    def __eq__(self, other: object) -> bool:
+        if (
+            not isinstance(other, _Context)
+            or self.tables != other.tables
+            or self.settings.keys() != other.settings.keys()
+            or not all(
+                _is_same_setting(v, other.settings[k]) for k, v in self.settings.items()
+            )
+        ):
+            return False
+        ours, theirs = self.template, other.template
+        if self.origin is None and other.origin is None:
+            return ours == theirs
+        if self.origin is other.origin:
+            return ours.graph.key == theirs.graph.key
+        # What an opaque function read for an earlier mask is gone, unless it was saved.
+        return (ours.is_traced() or theirs.is_traced()) and ours == theirs
+
+    def __hash__(self) -> int:
+        return hash((self.tables, self.template))
+
+    def __repr__(self) -> str:
+        return f"BlockMask({self.settings}, mask_mod={self.template})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Context":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Context, (self.cls, self.tables, self.settings, self.template)
+
+
+def _split(
+    mask: "BlockMask", attributes: dict[str, Any], extent: list[Tensor]
+) -> tuple[list[Any], _Context]:
+    tables = {k: v for k, v in attributes.items() if isinstance(v, Tensor)}
+    settings = {k: v for k, v in attributes.items() if k not in tables}
+    like = extent[0] if extent else mask.kv_indices
+    captures, template = split_captures(mask.mask_mod, like, finds_hidden=False)
+    leaves = [*tables.values(), *extent, *captures]
+    context = _Context(type(mask), tuple(tables), settings, template)
+    context.leaves = tuple(leaves)
+    context.dtypes = [x.dtype if isinstance(x, Tensor) else None for x in leaves]
+    if torch.compiler.is_dynamo_compiling():
+        context.mask = mask
+    elif template.graph.is_opaque:
+        context.origin = _origins.setdefault(mask, object())
+    return leaves, context
+
+
+def split_undeclared(mask: "BlockMask") -> tuple[tuple[Any, ...], _Context]:
+    """For ``BlockMask._flatten``: the function, and the attributes that the class does not list."""
+    declared = (*mask._TENSOR_ATTRS, *mask._CONTEXT_ATTRS)
+    attributes = {k: v for k, v in attributes_of(mask).items() if k not in declared}
+    leaves, context = _split(mask, attributes, [])
+    return tuple(leaves), context
+
+
+def join_undeclared(mask: Any, leaves: Sequence[Any], wrapper: Any) -> Any:
+    """For ``BlockMask._unflatten``."""
+    if (context := wrapper.callable_spec) is None:
+        return mask
+    return context.restore(mask, context.without_casts(list(leaves)))
+
+
 def _extent_of(mask: "BlockMask") -> Tensor:
     table, shape = mask.kv_indices, (0, *mask.seq_lengths)
     if torch.compiler.is_dynamo_compiling():
         return table.new_empty(shape)
     # Tracers flatten their inputs several times, and must meet the same tensors.
-    lengths, extent = vars(mask).get(_EXTENT, (None, None))
+    lengths, extent = _extents.get(mask, (None, None))
     if lengths is not mask.seq_lengths or extent.device != table.device:
         is_real = type(table) is Tensor and all(type(size) is int for size in shape)
-        with torch._C._DisableTorchDispatch() if is_real else nullcontext():
+        with (
+            torch._C._DisableTorchDispatch() if is_real else nullcontext(),
+            torch._C._DisableFuncTorch(),
+        ):
             extent = table.new_empty(shape)
-        setattr(mask, _EXTENT, (mask.seq_lengths, extent))
+        _extents[mask] = (mask.seq_lengths, extent)
     return extent
 
 
 def _flatten(mask: "BlockMask") -> tuple[list[Any], _Context]:
     if hasattr(mask, _STAND_INS):
         return getattr(mask, _STAND_INS)
-    attributes = attributes_of(mask)
-    del attributes["mask_mod"], attributes["seq_lengths"]
-    tables, leaves, settings = [], [], {}
-    for name in mask._TENSOR_ATTRS:
-        if (table := attributes.pop(name, None)) is not None:
-            tables.append(name)
-            leaves.append(table)
-    for name, value in attributes.items():
-        if isinstance(value, Tensor):
-            tables.append(name)
-            leaves.append(value)
-        elif value is not None or name not in mask._CONTEXT_ATTRS:
-            settings[name] = value
-    extent = _extent_of(mask)
-    captures, template = split_captures(mask.mask_mod, extent)
-    leaves = [*leaves, extent, *captures]
-    context = _Context(type(mask), tuple(tables), settings, template)
-    if torch.compiler.is_dynamo_compiling():
-        context.source = (tuple(leaves), mask)
-    return leaves, context
+    declared = (*mask._TENSOR_ATTRS, *mask._CONTEXT_ATTRS)
+    attributes = {
+        name: value
+        for name, value in {
+            **dict.fromkeys(mask._TENSOR_ATTRS),
+            **attributes_of(mask),
+        }.items()
+        if name not in ("mask_mod", "seq_lengths")
+        and (value is not None or name not in declared)
+    }
+    return _split(mask, attributes, [_extent_of(mask)])
+
+
+class _LeafKey(pytree.GetAttrKey):
+    """For a leaf that is no attribute. Export names its input after it, as if it were one."""
+
+    def get(self, mask: Any) -> Any:
+        return dict(_flatten_with_keys(mask)[0])[self]
+
+
+def with_keys(leaves: Sequence[Any], context: _Context) -> tuple[Any, ...]:
+    others = ["extent"] * (len(leaves) > len(context.tables) + len(context.template))
+    others += [f"captured_{i}" for i in range(len(context.template))]
+    keys = [*map(pytree.GetAttrKey, context.tables), *map(_LeafKey, others)]
+    return tuple(zip(keys, leaves))
 
 
 def _flatten_with_keys(mask: "BlockMask") -> tuple[list[Any], _Context]:
     leaves, context = _flatten(mask)
-    captures = [f"captured_{i}" for i in range(len(context.template))]
-    keys = map(pytree.GetAttrKey, [*context.tables, "extent", *captures])
-    return list(zip(keys, leaves)), context
+    return list(with_keys(leaves, context)), context
 
 
 def _unflatten(values: Iterable[Any], context: _Context) -> "BlockMask":
-    leaves = list(values)
-    if context.source and all(a is b for a, b in zip(leaves, context.source[0])):
-        return context.source[1]
-    count = len(context.tables)
-    extent, captures = leaves[count], leaves[count + 1 :]
-    attributes = dict(zip(context.tables, leaves))
-    attributes.update(context.settings)
-    if (
+    leaves, count = list(values), len(context.tables)
+    if context.mask is not None and all(a is b for a, b in zip(leaves, context.leaves)):
+        return context.mask
+    if not (
         all(isinstance(leaf, Tensor) for leaf in leaves[: count + 1])
-        and extent.dim() >= 3
-        and all(isinstance(leaf, _LEAF_TYPES) for leaf in captures)
+        and leaves[count].dim() >= 3
+        and all(isinstance(leaf, _LEAF_TYPES) for leaf in leaves[count + 1 :])
     ):
-        attributes["seq_lengths"] = (extent.shape[-2], extent.shape[-1])
-        attributes[_EXTENT] = (attributes["seq_lengths"], extent)
-        attributes["mask_mod"] = context.template.fill(captures)
-    else:
-        attributes[_STAND_INS] = (leaves, context)
-    return assemble(context.cls, attributes)
-
-
-def _dump_context(context: _Context) -> str:
-    from torch.nn.attention._mod_tracer import UntraceableModError
-
-    try:
-        mask_mod = [context.template.program(), len(context.template)]
-    except UntraceableModError as error:
-        raise TypeError(
-            f"A BlockMask can be saved only if its mask_mod is plain tensor operations: {error}"
-        ) from error
-    return json.dumps(
-        [_FORMAT, context.tables, list(context.settings.items()), mask_mod]
-    )
-
-
-def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+        tables = dict(zip(context.tables, leaves))
+        return assemble(
+            context.cls, {**tables, **context.settings, _STAND_INS: (leaves, context)}
+        )
+    leaves = context.without_casts(leaves)
+    extent = leaves[count]
+    mask = assemble(context.cls, {"seq_lengths": (extent.shape[-2], extent.shape[-1])})
+    if not torch.compiler.is_dynamo_compiling():
+        _extents[mask] = (mask.seq_lengths, extent)
+    return context.restore(mask, leaves)
 
 
 def _load_context(dumped: str) -> _Context:
     from torch.nn.attention.flex_attention import BlockMask
 
-    version, *fields = _as_tuples(json.loads(dumped))
-    if version != _FORMAT:
-        raise ValueError(
-            f"This BlockMask was saved in format {version}, but this PyTorch reads format "
-            f"{_FORMAT}. Upgrade PyTorch."
-        )
-    tables, settings, (program, num_captures) = fields
-    check_program(program, num_captures)
-    template = template_of_program(program, num_captures)
-    return _Context(BlockMask, tables, dict(settings), template)
+    return _Context(BlockMask, *load_context(BlockMask, dumped))
 
 
 def register_block_mask(cls: type["BlockMask"]) -> None:
@@ -212,8 +273,8 @@ def register_block_mask(cls: type["BlockMask"]) -> None:
         _flatten,
         _unflatten,
         serialized_type_name="torch.nn.attention.flex_attention.BlockMask",
-        to_dumpable_context=_dump_context,
+        to_dumpable_context=dump_context,
         from_dumpable_context=_load_context,
         flatten_with_keys_fn=_flatten_with_keys,
     )
-    pytree._SUPERSEDED_FLATTEN_FNS[cls] = cls._flatten
+    pytree._REPLACEABLE_NODES.add(cls)

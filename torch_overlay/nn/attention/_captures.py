@@ -6,14 +6,14 @@
 Both steps also work inside ``torch.compile``.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn.attention._closure_walk import Rebuild, Walk
-from torch.nn.attention._traced_mod import bind, Program
+from torch.nn.attention._closure.rebuild import rebuild
+from torch.nn.attention._closure.walk import walk
+from torch.nn.attention._traced_mod import bind, Program, TracedMod
 
 
 Mod: TypeAlias = Callable[..., Tensor]
@@ -23,56 +23,84 @@ _programs: dict[Any, Program] = {}
 
 
 class Template:
-    """A function without its tensors. Equal templates compute the same from the same tensors."""
+    """A function, as one of its tensors. Equal templates compute the same from the same tensors.
 
-    def __init__(self, mod: Mod, walk: Walk, score_dtype: torch.dtype | None) -> None:
-        self._skeleton = walk.skeleton
-        self._originals = walk.originals
-        self.has_shared_leaves = walk.has_shared_leaves
+    With ``finds_hidden``, a function whose graph is opaque is called to find its other tensors.
+    """
+
+    def __init__(
+        self, mod: Mod, score_dtype: torch.dtype | None, finds_hidden: bool
+    ) -> None:
+        self.mod = mod
+        self.graph = walk(mod, 4 if score_dtype is None else 5)
+        self.leaves = [node.value for node in self.graph.leaves]
         self._score_dtype = score_dtype
-        self._leaf_ids = tuple(map(id, walk.leaves))
-        self._examples = [
-            (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf
-            for leaf in walk.leaves
-        ]
-        try:
-            self._source: Callable[[], Mod | None] = weakref.ref(mod)
-        except TypeError:
-            self._source = lambda: None
+        self._needs_trace = finds_hidden and self.graph.is_opaque
+        if self._needs_trace:
+            from torch.nn.attention._mod_tracer import tensors_read
+
+            leaves = [*self.leaves, *tensors_read(mod, score_dtype)]
+            self.leaves = list({id(leaf): leaf for leaf in leaves}.values())
+        self._count = len(self.leaves)
 
     def fill(self, leaves: Sequence[Any]) -> Mod:
+        """The same function of other tensors: a copy where that is possible, or else its trace."""
         if torch.compiler.is_dynamo_compiling():
             return bind(_template_program(self, leaves), leaves)
-        source = self._source()
-        if source is not None and tuple(map(id, leaves)) == self._leaf_ids:
-            return source
-        if self.has_shared_leaves:
-            # A function cannot be given globals of its own in a way that Dynamo respects.
+        if all(new is old for new, old in zip(leaves, self.leaves)):
+            return self.mod
+        copy = rebuild(self.graph, leaves)
+        if copy is not None and not self._needs_trace:
+            return copy
+        from torch.nn.attention._mod_tracer import UntraceableModError
+
+        try:
             return bind(self.program(leaves), leaves)
-        return Rebuild(leaves, self._originals, alter_shared=False)(self._skeleton)
+        except UntraceableModError as error:
+            if copy is not None and len(leaves) == len(self.graph.leaves):
+                return copy
+            if all(map(_has_same_values, leaves, self.leaves)):
+                return self.mod  # flex_attention checks the device of its tensors
+            return _unusable(str(error), self._score_dtype is not None)
 
     def program(self, leaves: Sequence[Any] | None = None) -> Program:
         """Raises UntraceableModError if the function is more than tensor operations."""
-        from torch.nn.attention._mod_tracer import spec_of, trace_mod
+        from torch.nn.attention._mod_tracer import spec_of
 
-        if self._is_traced():
-            return self._skeleton[2]
-        specs = tuple(map(spec_of, self._examples if leaves is None else leaves))
-        key = (self._skeleton, specs, self._score_dtype)
+        if self.is_traced():
+            return self.mod.program  # type: ignore[attr-defined]
+        specs = tuple(map(spec_of, self.leaves if leaves is None else leaves))
+        if self.graph.is_opaque:
+            return self._trace(specs)
+        key = (self.graph.key, specs, self._score_dtype)
         if (program := _programs.get(key)) is None:
-            first_leaf = 4 if self._score_dtype is None else 5
-
-            def call(*args: Any) -> Tensor:
-                build = Rebuild(
-                    args[first_leaf:], self._originals, self.has_shared_leaves
-                )
-                return build(self._skeleton)(*args[:first_leaf])
-
-            program = trace_mod(call, specs, self._score_dtype)
             if len(_programs) >= _MAX_CACHED_PROGRAMS:
                 _programs.clear()
-            _programs[key] = program
+            program = _programs[key] = self._trace(specs)
         return program
+
+    def _trace(self, specs: Sequence[Any]) -> Program:
+        from torch.nn.attention._mod_tracer import (
+            Substitution,
+            trace_mod,
+            UntraceableModError,
+        )
+
+        now = Template(self.mod, self._score_dtype, finds_hidden=False)
+        if now.graph.key != self.graph.key:
+            raise UntraceableModError("a value that it reads has changed since")
+        old = [*now.leaves, *self.leaves[len(now) :]]
+        count = 4 if self._score_dtype is None else 5
+
+        def call(*args: Any) -> Tensor:
+            arguments, new = args[:count], args[count:]
+            copy = rebuild(now.graph, new)
+            if copy is not None and not now.graph.is_opaque:
+                return copy(*arguments)
+            with Substitution(old, new) as substitution:
+                return substitution.replace(self.mod(*arguments))
+
+        return trace_mod(call, specs, self._score_dtype)
 
     def program_or_none(self) -> Program | None:
         from torch.nn.attention._mod_tracer import UntraceableModError
@@ -86,22 +114,20 @@ class Template:
         """What the program takes, given other leaves."""
         return leaves
 
-    def _is_traced(self) -> bool:
+    def is_traced(self) -> bool:
         """Whether the function is a program whose inputs are exactly the leaves."""
-        return self._skeleton[0] == "traced" and all(
-            item == ("leaf",) for item in self._skeleton[3][1]
-        )
+        mod: Any = self.mod
+        is_program = issubclass(type(mod), TracedMod)
+        return is_program and [*map(id, mod.inputs)] == [*map(id, self.leaves)]
 
     def __len__(self) -> int:
-        return len(self._leaf_ids)
+        return self._count
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Template) or len(self) != len(other):
             return False
-        if self._skeleton == other._skeleton:
+        if self.graph.key == other.graph.key and not self.graph.is_opaque:
             return True
-        if self._is_traced() == other._is_traced():
-            return False
         program = self.program_or_none()
         return program is not None and program == other.program_or_none()
 
@@ -109,20 +135,42 @@ class Template:
         return len(self)  # all that a function and its traced form share
 
     def __repr__(self) -> str:
-        kind, detail, *_ = self._skeleton
-        name = detail.co_name if kind == "function" else kind
+        name = getattr(self.mod, "__name__", type(self.mod).__name__)
+        if self.graph.is_opaque:
+            return (
+                f"<{name}, which cannot be looked into, so it equals no other mask's>"
+            )
         return f"<{name} of {len(self)} tensors>"
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Template":
-        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return template_of_program, (self.program(), len(self))
 
 
-def template_of_program(program: Program, num_leaves: int) -> Template:
+def template_of_program(
+    program: Program, num_leaves: int, cls: type[Template] = Template
+) -> Template:
     mod: Any = bind(program, [torch.empty(0, device="cpu") for _ in range(num_leaves)])
-    return Template(mod, Walk(mod), None)
+    return cls(mod, None, finds_hidden=False)
+
+
+def _has_same_values(new: Any, old: Any) -> bool:
+    return new is old or (
+        {type(new), type(old)} <= {Tensor, torch.nn.Parameter}
+        and not (new.is_meta or old.is_meta)
+        and torch.equal(new.to(old.device), old)
+    )
+
+
+def _unusable(reason: str, is_score_mod: bool) -> Mod:
+    """Stands for a function that could not take other tensors. Only its use is an error."""
+
+    def fail(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "The tensors of this mask_mod or score_mod were to be replaced, but it can be "
+            f"neither copied nor traced ({reason}). Hold them in its closure."
+        )
+
+    return (lambda score, b, h, i, j: fail(b, h, i, j)) if is_score_mod else fail
 
 
 class _CompiledTemplate:
@@ -184,14 +232,17 @@ def _lift_captures(
 
 
 def split_captures(
-    mod: Mod, like: Tensor, score_dtype: torch.dtype | None = None
+    mod: Mod,
+    like: Tensor,
+    score_dtype: torch.dtype | None = None,
+    finds_hidden: bool = True,
 ) -> tuple[list[Any], Any]:
     """The captured tensors and a template.
 
     ``like`` is any plain tensor on the device of the indices. ``score_dtype`` marks a score_mod.
     """
     if torch.compiler.is_dynamo_compiling():
-        template = _CompiledTemplate(mod, *_lift_captures(mod, like, score_dtype))
-        return template.leaves(), template
-    walk = Walk(mod)
-    return walk.leaves, Template(mod, walk, score_dtype)
+        compiled = _CompiledTemplate(mod, *_lift_captures(mod, like, score_dtype))
+        return compiled.leaves(), compiled
+    template = Template(mod, score_dtype, finds_hidden)
+    return list(template.leaves), template

@@ -1,6 +1,7 @@
 """Records a mask_mod or score_mod as a program. See _traced_mod.py for the format."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +14,7 @@ from torch.fx.experimental.symbolic_shapes import (
     ShapeEnv,
     StatelessSymbolicContext,
 )
-from torch.nn.attention._traced_mod import (
-    check_program,
-    CONSTANT,
-    Program,
-    SCALAR_OPERATIONS,
-)
+from torch.nn.attention._traced_mod import CONSTANT, Program, SCALAR_OPERATIONS
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -40,11 +36,9 @@ def _hint(size: Any) -> Any:
 
 
 def spec_of(value: Any) -> Any:
-    """Describes a tensor, a pair of shape and dtype, or a symbolic integer."""
+    """Describes a tensor or a symbolic integer."""
     if isinstance(value, Tensor):
-        value = (value.shape, value.dtype)
-    if isinstance(value, tuple):
-        return TensorSpec(tuple(map(_hint, value[0])), value[1])
+        return TensorSpec(tuple(map(_hint, value.shape)), value.dtype)
     return _hint(value)
 
 
@@ -67,6 +61,47 @@ class _RecordingMode(TorchFunctionMode):
                 ]
                 return torch.ops.aten.index(args[0], indices)
         return func(*args, **(kwargs or {}))
+
+
+class Substitution(TorchFunctionMode):
+    """Lets a function read other tensors than it holds, with no need to copy it."""
+
+    def __init__(self, old: Sequence[Any], new: Sequence[Any]) -> None:
+        super().__init__()
+        if not all(isinstance(leaf, Tensor) for leaf in old):
+            raise UntraceableModError("a symbolic size in it cannot be replaced")
+        self.tensors = dict(zip(map(id, old), new))
+
+    def replace(self, value: Any) -> Any:
+        return self.tensors.get(id(value), value)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = pytree.tree_map(self.replace, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _FindingMode(TorchFunctionMode):
+    """Computes on the meta device, and notes the tensors that come from outside."""
+
+    def __init__(self, arguments: list[Tensor]) -> None:
+        super().__init__()
+        self.made = {id(tensor): tensor for tensor in arguments}
+        self.found: dict[int, Tensor] = {}
+
+    def _meta(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self.made:
+            self.found[id(tensor)] = tensor
+        return torch.empty(spec_of(tensor).shape, dtype=tensor.dtype, device="meta")
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = pytree.tree_map_only(Tensor, self._meta, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        self.made.update({id(x): x for x in pytree.tree_leaves(result)})
+        return result
 
 
 def _encode(arg: Any, registers: dict[fx.Node, int]) -> Any:
@@ -108,6 +143,8 @@ def _to_program(gm: fx.GraphModule, num_arguments: int) -> Program:
             kwargs = {"dtype": constant.dtype, "device": constant.device}
         elif node.op == "call_function":
             operation = names.get(node.target, str(node.target))
+            if node.target not in names and not operation.startswith("aten."):
+                raise UntraceableModError(f"it calls {operation}")
             args, kwargs = node.args, node.kwargs
         else:
             continue
@@ -123,9 +160,7 @@ def _to_program(gm: fx.GraphModule, num_arguments: int) -> Program:
             )
         )
     result = _encode(gm.graph.output_node().args[0], registers)
-    program = (num_arguments, tuple(steps), result)
-    check_program(program, num_inputs - num_arguments)
-    return program
+    return num_arguments, tuple(steps), result
 
 
 def _example(fake_mode: FakeTensorMode, spec: Any, name: str) -> Any:
@@ -146,23 +181,8 @@ def _example(fake_mode: FakeTensorMode, spec: Any, name: str) -> Any:
     return shape_env.create_symintnode(symbol, hint=spec, source=source)
 
 
-def trace_mod(
-    function: Callable[..., Tensor],
-    inputs: Sequence[Any],
-    score_dtype: torch.dtype | None,
-) -> Program:
-    """Traces ``function([score,] b, h, q_idx, kv_idx, *inputs)``, for inputs as ``spec_of`` gives.
-
-    It is independent of any tracing that is under way.
-    """
-    arguments = [TensorSpec((), torch.int64)] * 4
-    if score_dtype is not None:
-        arguments.insert(0, TensorSpec((), score_dtype))
-
-    def record(*args: Any) -> Tensor:
-        with torch.enable_grad(), _RecordingMode(score_dtype is not None):
-            return function(*args)
-
+@contextlib.contextmanager
+def _apart_from_other_tracing() -> Iterator[None]:
     outer_modes = [
         torch._C._pop_torch_function_stack()
         for _ in range(torch._C._len_torch_function_stack())
@@ -175,6 +195,43 @@ def trace_mod(
             torch._C._DisableAutocast(),
             torch.inference_mode(False),
         ):
+            yield
+    finally:
+        for mode in reversed(outer_modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def _argument_dtypes(score_dtype: torch.dtype | None) -> list[torch.dtype]:
+    return [score_dtype] * (score_dtype is not None) + [torch.int64] * 4
+
+
+def tensors_read(
+    mod: Callable[..., Tensor], score_dtype: torch.dtype | None
+) -> list[Tensor]:
+    """Calls the function to find its tensors. If it raises, those that it has read by then."""
+    with _apart_from_other_tracing():
+        dtypes = _argument_dtypes(score_dtype)
+        arguments = [torch.empty((), dtype=dtype, device="meta") for dtype in dtypes]
+        finder = _FindingMode(arguments)
+        with contextlib.suppress(Exception), _RecordingMode(False), finder:
+            mod(*arguments)
+    return list(finder.found.values())
+
+
+def trace_mod(
+    function: Callable[..., Tensor],
+    inputs: Sequence[Any],
+    score_dtype: torch.dtype | None,
+) -> Program:
+    """Traces ``function([score,] b, h, q_idx, kv_idx, *inputs)``, for inputs as ``spec_of`` gives."""
+    arguments = [TensorSpec((), dtype) for dtype in _argument_dtypes(score_dtype)]
+
+    def record(*args: Any) -> Tensor:
+        with torch.enable_grad(), _RecordingMode(score_dtype is not None):
+            return function(*args)
+
+    try:
+        with _apart_from_other_tracing():
             fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
             specs = enumerate([*arguments, *inputs])
             examples = [_example(fake_mode, spec, f"input_{i}") for i, spec in specs]
@@ -186,6 +243,3 @@ def trace_mod(
         raise
     except Exception as error:
         raise UntraceableModError(str(error).partition("\n")[0]) from error
-    finally:
-        for mode in reversed(outer_modes):
-            torch._C._push_on_torch_function_stack(mode)

@@ -39,10 +39,6 @@ SCALAR_OPERATIONS = {
     "sym_min": torch.sym_min,
 }
 
-# No other string is allowed, which rules out every operator that names a file.
-_STRINGS = {"floor", "trunc", "left", "right", "none", "tanh"}
-_PRIVATE_OPERATORS = {"_to_copy", "_unsafe_view", "_local_scalar_dense"}
-
 
 class TracedMod:
     """Replays a program. Dynamo, vmap and autograd see the operations of the original."""
@@ -59,16 +55,22 @@ class TracedMod:
 
     def replay(self, *arguments: Tensor) -> Tensor:
         _, steps, result = self.program
-        registers = [*arguments, *self.inputs]
-        device = arguments[-1].device
+        tensors = [x for x in (*self.inputs, *arguments) if isinstance(x, Tensor)]
+        device = tensors[-1].device if tensors else torch.device("cpu")
+        # A function can also be asked about one pair, by Python integers.
+        registers = [
+            x if isinstance(x, Tensor) else torch.full((), x, device=device)
+            for x in arguments
+        ]
+        registers += self.inputs
         for operation, encoded_args, encoded_kwargs in steps:
-            args = [_decode(arg, registers, device) for arg in encoded_args]
-            kwargs = {k: _decode(arg, registers, device) for k, arg in encoded_kwargs}
+            args = [decode(arg, registers, device) for arg in encoded_args]
+            kwargs = {k: decode(arg, registers, device) for k, arg in encoded_kwargs}
             if operation == LOOKUP:
                 registers.append(self._lookup(encoded_args[0][1], *args))
             else:
-                registers.append(_apply(operation, args, kwargs))
-        return _decode(result, registers, device)
+                registers.append(apply(operation, args, kwargs))
+        return decode(result, registers, device)
 
 
 class TracedMaskMod(TracedMod):
@@ -87,14 +89,14 @@ def bind(program: Program, inputs: Sequence[Any]) -> TracedMod:
     return (TracedMaskMod if program[0] == 4 else TracedScoreMod)(program, inputs)
 
 
-def _decode(arg: Any, registers: list[Any], device: torch.device) -> Any:
+def decode(arg: Any, registers: list[Any], device: torch.device) -> Any:
     if not isinstance(arg, tuple):
         return arg
     tag = arg[0]
     if tag == "register":
         return registers[arg[1]]
     if tag == "list":
-        return [_decode(item, registers, device) for item in arg[1:]]
+        return [decode(item, registers, device) for item in arg[1:]]
     if tag == "device":
         return device
     if tag == "torch":
@@ -104,12 +106,12 @@ def _decode(arg: Any, registers: list[Any], device: torch.device) -> Any:
     return bool(arg[1]) if tag == "bool" else arg[1]
 
 
-def _aten_operator(operation: str) -> Any:
+def aten_operator(operation: str) -> Any:
     _, name, overload = operation.split(".")
     return getattr(getattr(torch.ops.aten, name), overload)
 
 
-def _apply(operation: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def apply(operation: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if operation == SIZE:
         return args[0].size(args[1])
     if operation == CONSTANT:
@@ -121,7 +123,7 @@ def _apply(operation: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         )
     if operation in SCALAR_OPERATIONS:
         return SCALAR_OPERATIONS[operation](*args)
-    return _aten_operator(operation)(*args, **kwargs)
+    return aten_operator(operation)(*args, **kwargs)
 
 
 def _flat_arguments(args: Sequence[Any]) -> Iterator[Any]:
@@ -136,51 +138,6 @@ def arguments_of(step: tuple[Any, ...]) -> list[Any]:
     """A step's encoded arguments, with lists and keywords flattened."""
     _, args, kwargs = step
     return list(_flat_arguments([*args, *[arg for _, arg in kwargs]]))
-
-
-def _is_plain_operation(operation: str) -> bool:
-    if operation == CONSTANT or operation in SCALAR_OPERATIONS:
-        return True
-    namespace, name, _ = operation.split(".")
-    is_public = not name.startswith("_") or name in _PRIVATE_OPERATORS
-    return (
-        namespace == "aten"
-        and is_public
-        and isinstance(_aten_operator(operation), torch._ops.OpOverload)
-    )
-
-
-def _is_plain_argument(arg: Any, num_registers: int) -> bool:
-    if arg is None or type(arg) is int or arg == ("device",):
-        return True
-    tag, value = arg
-    if tag == "register":
-        return type(value) is int and 0 <= value < num_registers
-    if tag == "torch":
-        kinds = (torch.dtype, torch.layout, torch.memory_format)
-        return isinstance(vars(torch).get(value), kinds)
-    return value in _STRINGS if tag == "str" else tag in ("float", "bool")
-
-
-def check_program(program: Program, num_inputs: int) -> None:
-    """Refuses anything but tensor arithmetic, so that a program from a file is harmless."""
-    step: Any = program
-    try:
-        num_arguments, steps, result = program
-        registers = num_arguments + num_inputs
-        for step in (*steps, (CONSTANT, (result,), ())):
-            if not _is_plain_operation(step[0]) or not all(
-                _is_plain_argument(arg, registers) for arg in arguments_of(step)
-            ):
-                break
-            registers += 1
-        else:
-            return
-    except (AttributeError, IndexError, TypeError, ValueError):
-        pass
-    raise ValueError(
-        f"{step!r:.200} is not a tensor operation that a mask_mod can hold"
-    )
 
 
 def reads_argument(program: Program, position: int) -> bool:
@@ -205,3 +162,20 @@ def indexed_dims(program: Program, input_index: int, position: int) -> list[int 
             is_direct = indices.count(index) == 1 and source not in indices
             dims.append(indices.index(index) if is_direct else None)
     return dims
+
+
+def without_last_inputs(program: Program, kept: int, dropped: int) -> Program | None:
+    """The program of the first ``kept`` inputs alone, or None if it reads one of the others."""
+    first = program[0] + kept
+    read = [arg for step in program[1] for arg in arguments_of(step)]
+    if any(("register", first + k) in read for k in range(dropped)):
+        return None
+
+    def renumber(part: Any) -> Any:
+        if not isinstance(part, tuple):
+            return part
+        if part[:1] == ("register",) and part[1] >= first:
+            return "register", part[1] - dropped
+        return tuple(map(renumber, part))
+
+    return renumber(program)
