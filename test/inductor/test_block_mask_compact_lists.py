@@ -55,7 +55,9 @@ class TestCompactLists(TestCase):
             return BlockMask.from_kv_blocks(*lists).q_indices
 
         graph = make_fx(transposed)(blocks([1, 2]), blocks([[0, 1], [0, 1]])).graph
-        self.assertNotIn(torch.ops.aten.bitwise_not.default, [n.target for n in graph.nodes])
+        self.assertNotIn(
+            torch.ops.aten.bitwise_not.default, [n.target for n in graph.nodes]
+        )
 
     def test_narrow_list_needs_the_lengths(self):
         with self.assertRaisesRegex((IndexError, RuntimeError), "out of bounds"):

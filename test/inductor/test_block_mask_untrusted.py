@@ -85,7 +85,9 @@ def mutated(draw, value, operations):
 def fuzz(seeds):
     """Returns how many files were opened and used."""
     rebuild, (version, attributes, (program, inputs), _) = build().__reduce_ex__(2)
-    names = "ones arange repeat expand cat index div pow view topk roll from_file".split()
+    names = (
+        "ones arange repeat expand cat index div pow view topk roll from_file".split()
+    )
     operations = [
         f"aten.{name}.{overload}"
         for name in names
@@ -99,7 +101,9 @@ def fuzz(seeds):
         parts[k] = mutated(draw, parts[k], operations)
         changed = (4, parts[k], program[2]) if k in (1, 2) else parts[3]
         try:
-            mask = load(Reduced(rebuild, (version, parts[0], (changed, parts[4]), None)))
+            mask = load(
+                Reduced(rebuild, (version, parts[0], (changed, parts[4]), None))
+            )
         except ValueError:
             continue
         mask.to_dense()

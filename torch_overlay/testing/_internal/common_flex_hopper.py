@@ -77,6 +77,7 @@ def _ptx_stand_ins(gpu: Any) -> dict[str, Callable[..., Any]]:
             | tl.where((weights & 0x7FFF0000) != 0, pair & ~0xFFFF, 0)
         ),
         "wait_for_tma_writes": gpu.wait_for_tma_writes,
+        "fence_before_tma": lambda: gpu.pause(),
         "load_acquire": load_acquire,
     }
 

@@ -47,7 +47,7 @@ class Tensors(NamedTuple):
     dk: Any  # a Tensor, or () if nothing uses it
     dv: Tensor
     counter: Any
-    progress: Any
+    states: Any  # of each step's rows of dq_sum. The tiles' progress follows them.
     tables: tiles.Tables
 
 
@@ -56,6 +56,7 @@ class Rings(NamedTuple):
     queries: Ring
     ds: Ring
     targets: Ring
+    cleared: Ring
     dq: Any  # for each role
 
 
@@ -95,7 +96,8 @@ def run(cfg: "BackwardConfig", call: Call) -> None:
         rings.make_ring(keys, cfg.key_slots, 1, 2),
         rings.make_ring(queries, cfg.stages, 1, 2),
         rings.make_ring(ds, 2, _count(cfg.roles, "finds_dk"), SHARERS),
-        rings.make_ring(dq_sum.Targets(rings.make_records(8)), 8, 1, SHARERS),
+        dq_sum.make_targets(1),
+        dq_sum.make_targets(SHARERS),
         (dq_sum.make_ring(cfg, 0), dq_sum.make_ring(cfg, 1)),
     )
     fence_async_shared()
@@ -104,12 +106,14 @@ def run(cfg: "BackwardConfig", call: Call) -> None:
             (_differentiate, (cfg, call, shared, 0)),
             (_differentiate, (cfg, call, shared, 1)),
             (backward_loader.load, (cfg, call, shared, sources)),
+            (dq_sum.clear_rows, (cfg, call, shared.targets, shared.cleared)),
             (_add_shares, (cfg, call, shared, total, 0)),
             (_add_shares, (cfg, call, shared, total, 1)),
         ],
-        [4, 1, 1, 1],
+        [4, 1, 1, 1, 1],
         [
             cfg.math_registers,
+            cfg.loader_registers,
             cfg.loader_registers,
             cfg.loader_registers,
             cfg.loader_registers,
@@ -126,7 +130,7 @@ def _add_shares(
     ROLE: gl.constexpr,
 ) -> None:
     if cfg.roles[ROLE].dq_slots > 0:
-        dq_sum.add_shares(cfg, call, shared.targets, shared.dq[ROLE], total, ROLE)
+        dq_sum.add_shares(cfg, call, shared.cleared, shared.dq[ROLE], total, ROLE)
 
 
 class Cursors(NamedTuple):

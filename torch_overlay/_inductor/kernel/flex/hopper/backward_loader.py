@@ -70,7 +70,9 @@ def _fill_queries(
     buffers = cursor.buffers
     rings.wait(cursor)
     LAYOUT: gl.constexpr = gl.BlockedLayout([cfg.step // 32], [32], [1], [0])
-    start = gl.multiple_of(row_pointer(tensors.statistics, b, h, 0) + first_query, 16)
+    # A ragged block's last steps can lie past the end, where every pair is hidden.
+    inside = gl.minimum(first_query, tensors.statistics.size[3] - cfg.step)
+    start = gl.multiple_of(row_pointer(tensors.statistics, b, h, 0) + inside, 16)
     lse = start + gl.arange(0, cfg.step, LAYOUT)
     delta = gl.multiple_of(start + tensors.statistics.stride[2], 16) + gl.arange(
         0, cfg.step, LAYOUT

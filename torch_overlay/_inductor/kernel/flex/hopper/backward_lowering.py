@@ -28,7 +28,8 @@ from .call import block_tables, for_tma, HopperCall, launch_options, load_templa
 aten = torch.ops.aten
 
 _PREPARED_ROWS = 32
-# The counter of tickets has a cache line to itself. The tiles' progress follows it.
+# The counter of tickets has a cache line to itself. Then come the states of dQ's rows, and the
+# tiles' progress.
 _COUNTER_WORDS = 32
 
 
@@ -58,7 +59,7 @@ def _prepare(
     outputs: tuple[TensorBox, TensorBox],
     output_grads: tuple[TensorBox, TensorBox | None],
 ) -> tuple[TensorBox, TensorBox, TensorBox]:
-    """Each query's logsumexp and delta; and, as zeros, the sum of dQ and the counters."""
+    """Each query's logsumexp and delta; room for the sum of dQ; and the counters, as zeros."""
     (out, logsumexp), (grad_out, grad_logsumexp) = outputs, output_grads
     device = out.get_device()
     batch, heads, length, dim = call.query.get_size()
@@ -69,16 +70,16 @@ def _prepare(
         [batch, heads, rows, dim], None, dtype=torch.float32, device=device
     )
     progress = 2 * batch * kv_heads * (CeilDiv(kv_length, config.tile) + 1)
-    words = _COUNTER_WORDS + (progress if config.ordered else 0)
+    words = _COUNTER_WORDS + batch * heads * steps + (progress if config.ordered else 0)
     counters = empty_strided([words], None, dtype=torch.int32, device=device)
     # An absent gradient gets an unread stand-in.
     row_inputs = [logsumexp, logsumexp if grad_logsumexp is None else grad_logsumexp]
     statistics = _prepare_template.lower(
         input_nodes=freeze_irnodes(
-            [out, grad_out, *maybe_realize(row_inputs), dq_sum, counters]
+            [out, grad_out, *maybe_realize(row_inputs), counters]
         ),
         layout=FixedLayout(device, torch.float32, [batch, heads, 2, rows]),
-        mutated_inputs=[dq_sum, counters],
+        mutated_inputs=[counters],
         call_sizes=[batch * heads * steps * (config.step // _PREPARED_ROWS)],
         num_warps=4,
         max_registers=config.launch_registers,
@@ -90,9 +91,13 @@ def _prepare(
     return statistics, dq_sum, counters
 
 
-def _round(call: HopperCall, dq_sum: TensorBox) -> TensorBox:
+def _round(
+    call: HopperCall, step: int, dq_sum: TensorBox, counters: TensorBox
+) -> TensorBox:
     """Also puts the rows back in order: see dq_sum.py. Consumers can fuse with this."""
     query, load = call.query, dq_sum.make_loader()
+    _, heads, rows, _ = dq_sum.get_size()
+    load_counter = counters.make_loader()
 
     def inner_fn(index: Sequence[sympy.Expr]) -> Any:
         b, h, m, column = index
@@ -100,6 +105,10 @@ def _round(call: HopperCall, dq_sum: TensorBox) -> TensorBox:
             8 * FloorDiv(m, 8) + 2 * ModularIndexing(m, 1, 4) + ModularIndexing(m, 4, 2)
         )
         total = load([b, h, row, column]) * ops.constant(call.scale, torch.float32)
+        place = (b * heads + h) * FloorDiv(rows, step) + FloorDiv(m, step)
+        state = load_counter([_COUNTER_WORDS + place])
+        is_reached = ops.ne(state, ops.constant(0, torch.int32))
+        total = ops.where(is_reached, total, ops.constant(0, torch.float32))
         return ops.to_dtype(total, query.get_dtype())
 
     grad_query = Pointwise.create(
@@ -172,4 +181,9 @@ def lower_hopper_backward(
         None if grad is None else to_dtype(grad, capture.get_dtype())
         for grad, capture in zip(joint.captured_grads, captures)
     )
-    return _round(call, dq_sum), grad_key, grad_value, captured_grads
+    return (
+        _round(call, config.step, dq_sum, counters),
+        grad_key,
+        grad_value,
+        captured_grads,
+    )

@@ -64,8 +64,6 @@ class Config(Problem):
 class ForwardConfig(Config):
     warpgroups: int
     q_stages: int
-    # Whether the warpgroups take turns at the tensor cores.
-    staggered: bool
     stores_lse: bool
     stores_max: bool
 
@@ -149,7 +147,6 @@ def forward_config(
         waves=2,
         warpgroups=warpgroups,
         q_stages=q_stages,
-        staggered=warpgroups == 2 and qk + v > 128,
         stores_lse=stores_lse,
         stores_max=stores_max,
     )

@@ -4,6 +4,9 @@ float32 sum in global memory.
 In each eight rows of that sum, row r lies at 2 * (r % 4) + r // 4. In that order a warpgroup's
 stores meet no bank conflict.
 
+The sum starts as garbage. The first program to reach a step's rows clears them, just before they
+are added to, so the zeros stay in the cache. Rows that no program reached count as zero.
+
 When the sum is ordered, each element gets its terms in the order of the tiles of keys. A tile
 publishes how far it has come, and adds only where all earlier tiles of its head have passed.
 Those have earlier tickets and so are running, whatever the mask's lists hold.
@@ -18,13 +21,15 @@ from . import backward_config, ptx, rings, tiles
 from .backward_config import BackwardConfig
 from .rings import Cursor, Ring
 from .scores import Call
-from .tensors import main_width, shared_layout
+from .tensors import main_width, row_pointer, shared_layout
 
 
 SLAB = gl.constexpr(backward_config.SLAB_COLUMNS)
 FINISHED = gl.constexpr(2**31 - 1)
 # What a target's head can be otherwise.
 TILE_ENDS, PROGRAM_ENDS = gl.constexpr(-1), gl.constexpr(-2)
+# The states of a step's rows. They start at 0.
+CLEARING, CLEARED = gl.constexpr(1), gl.constexpr(2)
 
 
 class Targets(NamedTuple):
@@ -66,6 +71,61 @@ def announce(
     rings.write_record(targets, h, first_query, tile, in_order)
     rings.signal(targets)
     return rings.advance(targets)
+
+
+@gluon.jit
+def make_targets(CONSUMERS: gl.constexpr) -> Ring:
+    return rings.make_ring(Targets(rings.make_records(4)), 4, 1, CONSUMERS)
+
+
+@gluon.jit
+def _receive(targets: Cursor) -> tuple[Cursor, Any]:
+    rings.wait(targets)
+    record = rings.read_record(targets)
+    rings.signal(targets)
+    return rings.advance(targets), record
+
+
+@gluon.jit
+def _state(
+    cfg: "BackwardConfig",
+    tensors: gl.tuple,
+    b: gl.tensor,
+    h: gl.tensor,
+    first_query: gl.tensor,
+) -> gl.tensor:
+    heads, steps = tensors.dq_sum.size[1], tensors.dq_sum.size[2] // cfg.step
+    return tensors.states + (b * heads + h) * steps + first_query // cfg.step
+
+
+@gluon.jit
+def clear_rows(cfg: "BackwardConfig", call: Call, targets: Ring, cleared: Ring) -> None:
+    """Passes each target on once its rows can be added to."""
+    tensors = call.tensors(call.args)
+    total = tensors.dq_sum
+    tiles_per_batch = tensors.k.size[1] * gl.cdiv(tensors.k.size[2], cfg.tile)
+    incoming, outgoing = rings.consumer(targets), rings.producer(cleared)
+    h = TILE_ENDS
+    while h != PROGRAM_ENDS:
+        incoming, record = _receive(incoming)
+        h, first_query, tile, in_order = record
+        if (h >= 0) & (first_query >= 0) & (first_query < total.size[2]):
+            b = tile // tiles_per_batch
+            state = _state(cfg, tensors, b, h, first_query)
+            seen = gl.atomic_max(state, CLEARING, sem="acquire")
+            if seen == 0:
+                rows = gl.multiple_of(row_pointer(total, b, h, first_query), 16)
+                lane = gl.arange(0, 128, gl.BlockedLayout([4], [32], [1], [0]))
+                for first in range(0, cfg.step * cfg.qk_dim, 512):
+                    for part in gl.static_range(0, 512, 128):
+                        gl.store(rows + first + part + lane, 0.0)
+                ptx.fence_before_tma()
+                gl.atomic_xchg(state, CLEARED, sem="release")
+            else:
+                while seen != CLEARED:
+                    seen = ptx.load_acquire(state)
+                ptx.fence_before_tma()
+        outgoing = announce(outgoing, h, first_query, tile, in_order)
 
 
 @gluon.jit
@@ -122,13 +182,12 @@ def add_shares(
     passed = 0  # the earlier tiles have added at every lower rank
     h = TILE_ENDS
     while h != PROGRAM_ENDS:
-        rings.wait(target)
-        h, first_query, tile, in_order = rings.read_record(target)
-        rings.signal(target)
-        target = rings.advance(target)
+        target, record = _receive(target)
+        h, first_query, tile, in_order = record
         head, place = tile // tiles_per_head, tile % tiles_per_head
         if cfg.ordered:
-            progress = tensors.progress + (2 * head + ROLE) * (tiles_per_head + 1)
+            progress = _state(cfg, tensors, tensors.q.size[0], 0, 0)
+            progress += (2 * head + ROLE) * (tiles_per_head + 1)
             rank = gl.where(h < 0, FINISHED, _rank(cfg, tensors, h, first_query))
             if in_order != 0:
                 ptx.wait_for_tma_writes()

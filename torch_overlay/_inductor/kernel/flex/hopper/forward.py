@@ -53,7 +53,7 @@ class Rings(NamedTuple):
     q: Ring
     k: Ring
     v: Ring
-    turns: Ring
+    turns: Ring  # of two warpgroups, at the tensor cores
 
 
 @gluon.jit
@@ -281,13 +281,13 @@ def _attend(
     queries = _receive_queries(q, OFFSET)
     while queries[0] >= 0:
         rings.wait(k)
-        if cfg.staggered:
+        if cfg.warpgroups == 2:
             rings.wait(turn)
         own = [rows.slice(OFFSET, 64) for rows in rings.slots(q, q.buffers.parts)]
         products = scores.start_row_products(own, rings.slots(k, k.buffers.parts))  # 1
         pending = _start_values(v, pairs, out)  # 2
         first_key, is_partial, is_last, keys = rings.read_record(k)
-        if cfg.staggered:
+        if cfg.warpgroups == 2:
             rings.signal(turn)
 
         m = scores.positions(queries[2], 64, PER_QUERY)[:, None]

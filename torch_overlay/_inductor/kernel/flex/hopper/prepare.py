@@ -1,4 +1,4 @@
-"""What the backward needs first, in one launch: each query's statistics, and zeros."""
+"""What the backward needs first, in one launch: each query's statistics, and its counters."""
 
 from torch._inductor.runtime.gluon_compat import gl, gluon
 
@@ -17,27 +17,19 @@ def _load_rows(
 
 
 @gluon.jit
-def _write_zeros(pointer: gl.tensor, count: gl.tensor, VECTOR: gl.constexpr) -> None:
-    i = gl.arange(0, 128 * VECTOR, gl.BlockedLayout([VECTOR], [32], [4], [0]))
-    for first in range(0, count, 128 * VECTOR):
-        gl.store(pointer + first + i, 0, mask=first + i < count)
-
-
-@gluon.jit
 def run(
     out: Tensor,
     do: Tensor,
     lse: Tensor,
     grad_lse: "Tensor | None",
     statistics: Tensor,
-    dq_sum: Tensor,
     counters: Tensor,
     ROWS: gl.constexpr,
     WIDTH: gl.constexpr,
     P_SHIFT: gl.constexpr,
 ) -> None:
     """A program takes ``ROWS`` queries. ``WIDTH`` covers the value's head."""
-    program, per_head = gl.program_id(0), dq_sum.size[2] // ROWS
+    program, per_head = gl.program_id(0), statistics.size[3] // ROWS
     b, h = program // per_head // out.size[1], program // per_head % out.size[1]
     first_query = program % per_head * ROWS
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
@@ -58,10 +50,7 @@ def run(
     gl.store(row_pointer(statistics, b, h, 0) + m, logsumexp - P_SHIFT)
     gl.store(row_pointer(statistics, b, h, 1) + m, delta * 2.0**-P_SHIFT)
 
-    rows = gl.multiple_of(row_pointer(dq_sum, b, h, first_query), 16)
-    _write_zeros(rows, ROWS * dq_sum.size[3], 4)
-    each = gl.cdiv(counters.size[0], gl.num_programs(0))
-    first = program * each
-    _write_zeros(
-        counters.pointer + first, gl.minimum(each, counters.size[0] - first), 1
-    )
+    words = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    for first in range(128 * program, counters.size[0], 128 * gl.num_programs(0)):
+        inside_counters = first + words < counters.size[0]
+        gl.store(counters.pointer + first + words, 0, mask=inside_counters)

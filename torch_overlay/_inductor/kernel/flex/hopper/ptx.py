@@ -80,6 +80,14 @@ def wait_for_tma_writes() -> None:
 
 
 @gluon.jit
+def fence_before_tma() -> None:
+    # Gluon's fence covers only shared memory.
+    gl.inline_asm_elementwise(
+        "fence.proxy.async.global; bar.warp.sync -1;", "=r", [], gl.int32, False, 1
+    )
+
+
+@gluon.jit
 def load_acquire(pointer: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise(
         "ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", [pointer], gl.int32, False, 1
