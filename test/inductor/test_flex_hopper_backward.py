@@ -1,5 +1,8 @@
 # Owner(s): ["module: flex attention"]
 
+import hashlib
+import inspect
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -97,6 +100,18 @@ class TestWithoutGpu(TestCase):
         binary = compile_for_h100(kernel)
         self.assertRegex(binary.ptx, r"(atom|red)\.global\S*add")
         self.assertLessEqual(binary.shared_bytes, H100_SHARED_MEMORY)
+
+    def test_generated_code_is_what_ran_on_a_gpu(self):
+        """So a release of PyTorch that generates other code is noticed with no GPU."""
+        bias = torch.ones(256)
+        kernels = self.generate(
+            128, lambda s, b, h, i, j: soft_cap(s, b, h, i, j) + bias[j]
+        )
+        files = [Path(inspect.getfile(kernel.fn.fn)) for kernel in kernels]
+        code = "".join(file.read_text().partition("@gluon.jit")[2] for file in files)
+        self.assertIn("backward.run", code)
+        digest = hashlib.sha256(code.encode()).hexdigest()[:16]
+        self.assertExpectedInline(digest, """6fb6fa1eb159d904""")
 
     def test_unused_results_are_not_stored(self):
         q, k, v = inputs("cpu", 64, 256, requires_grad=False)

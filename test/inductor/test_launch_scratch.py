@@ -53,7 +53,7 @@ class TestLaunchScratch(TestCase):
 
     def test_static_launcher_passes_scratch_for_each_program(self):
         _, binary = self.compile()
-        binary._cubin_path = None
+        binary._cubin_path = "clear.cubin"
         kernel = StaticallyLaunchedCudaKernel(binary)
         kernel.function, kernel.C_impl = 1, mock.Mock()
 

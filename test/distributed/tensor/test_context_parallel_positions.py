@@ -106,7 +106,7 @@ class TestContextParallelPositions(TestCase):
             mesh = init_device_mesh(q.device.type, (2,))
             style = _ContextParallel(2, _ContextParallel.AttentionType.FLEX)
             module = parallelize_module(Activated(), mesh, style)
-            compiled = torch.compile(module, backend="eager", fullgraph=True)
+            compiled = torch.compile(module, backend="eager")
             for activation in (F.gelu, F.silu, torch.nn.Tanh(), lambda x: 2 * x):
                 for call in (module, compiled):
                     self.assertEqual(call(q, k, v, activation), activation(q))

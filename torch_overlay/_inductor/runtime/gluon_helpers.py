@@ -2,8 +2,16 @@
 
 from typing import Any
 
-from .gluon_compat import async_copy, builtin, gl, gluon, ir, tl, tma
-from .triton_compat import libdevice
+from torch._inductor.runtime.gluon_compat import (
+    async_copy,
+    builtin,
+    gl,
+    gluon,
+    ir,
+    tl,
+    tma,
+)
+from torch._inductor.runtime.triton_compat import libdevice
 
 
 @builtin

@@ -41,7 +41,7 @@ class _LoadedTemplate(Template):
 
 @functools.lru_cache(maxsize=128)
 def _check_for(program: Program, specs: tuple[Any, ...]) -> None:
-    sizes = [math.prod(spec.shape) for spec in specs if isinstance(spec, tuple)]
+    sizes = [math.prod(spec.shape) for spec in specs if hasattr(spec, "shape")]
     check_program(program, specs, max(sizes, default=0))
 
 

@@ -170,7 +170,9 @@ def _unusable(reason: str, is_score_mod: bool) -> Mod:
             f"neither copied nor traced ({reason}). Hold them in its closure."
         )
 
-    return (lambda score, b, h, i, j: fail(b, h, i, j)) if is_score_mod else fail
+    if is_score_mod:
+        return lambda score, b, h, i, j: fail(b, h, i, j)
+    return fail
 
 
 class _CompiledTemplate:

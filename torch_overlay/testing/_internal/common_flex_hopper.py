@@ -49,7 +49,7 @@ def hopper_kernels(backend: str = "HOPPER") -> Iterator[list[Any]]:
         yield kernels
 
 
-def _ptx_stand_ins(gpu: Any) -> dict[str, Callable[..., Any]]:
+def _ptx_stand_ins(gpu: Any) -> dict[str, Any]:
     import triton.language as tl
 
     def bits(x: Any, dtype: Any) -> Any:
@@ -77,7 +77,7 @@ def _ptx_stand_ins(gpu: Any) -> dict[str, Callable[..., Any]]:
             | tl.where((weights & 0x7FFF0000) != 0, pair & ~0xFFFF, 0)
         ),
         "wait_for_tma_writes": gpu.wait_for_tma_writes,
-        "fence_before_tma": lambda: gpu.pause(),
+        "fence_before_tma": gpu.pause,
         "load_acquire": load_acquire,
     }
 

@@ -173,6 +173,7 @@ class Gpu:
         self.turn = threading.Semaphore(0)
         self.error: Exception | None = None
         self.idle_turns = 0
+        self.role: Any = None  # or the copy, whose turn it is
 
     def warp_specialize(self, roles: Any, warps: Any, registers: Any) -> None:
         """Returns when the next program can start, so nothing may follow it in a kernel."""

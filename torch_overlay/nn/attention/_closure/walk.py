@@ -37,7 +37,7 @@ _PLAIN_TYPES |= {torch.dtype, torch.device}
 _TENSOR_LIBRARIES = {"torch", "numpy", "sympy", "triton"}
 _LIBRARIES = _TENSOR_LIBRARIES | sys.stdlib_module_names
 _LOOKUPS = (dict.get, dict.__getitem__, list.__getitem__, tuple.__getitem__)
-_READ_ANY_ATTRIBUTE = (getattr, hasattr, vars, dir, id, hash)
+_READ_ANY_ATTRIBUTE: tuple[Any, ...] = (getattr, hasattr, vars, dir, id, hash)
 _READ_ANY_ATTRIBUTE += (operator.attrgetter, operator.methodcaller)
 _READ_ANYTHING = (eval, exec, globals, locals, __import__)
 _METHOD_TYPES = (
@@ -87,6 +87,14 @@ def _package(value: Any) -> str:
     else:
         name = value.__module__ if isinstance(value, type) else value.__name__
     return str(name).partition(".")[0]
+
+
+def _holds_values(function: Any) -> bool:
+    keywords = function.__kwdefaults__ or {}
+    defaults = (*(function.__defaults__ or ()), *keywords.values())
+    return bool(function.__closure__) or any(
+        issubclass(type(value), torch.Tensor) for value in defaults
+    )
 
 
 def _has_parts(value: Any) -> bool:
@@ -170,7 +178,8 @@ class _Walk:
     ) -> Any:
         if type(callee) is _Bound:
             return self.call(callee.function, [callee.owner, *args], keywords, has_more)
-        value, kind = (callee.value, callee.kind) if type(callee) is Node else (0, 0)
+        value: Any = callee.value if type(callee) is Node else None
+        kind = callee.kind if type(callee) is Node else None
         if kind == Kind.FUNCTION:
             return self.call_function(callee, args, keywords, has_more)
         if kind == Kind.METHOD:
@@ -210,7 +219,7 @@ class _Walk:
                 self.escape(hooks, *given if hooks.value else ())
             forward = self.attribute(args[0], "forward")
             return self.call(forward, args[1:], keywords, has_more)
-        if not function.__closure__ and not any(map(_has_parts, given)):
+        if not _holds_values(function) and not any(map(_has_parts, given)):
             if (package := _package(function)) in _LIBRARIES:
                 self.reads_any_attribute |= package not in _TENSOR_LIBRARIES
                 return self.escape(*given)

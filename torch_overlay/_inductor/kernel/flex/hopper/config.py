@@ -4,6 +4,7 @@ A config is plain data, since its repr is what tells one kernel from another in 
 """
 
 import dataclasses
+from typing import Any
 
 
 # A warpgroup is four warps. Its matmuls have 64 rows, and powers of two for their other sizes.
@@ -92,7 +93,7 @@ def shared_budget(programs: int) -> int:
     return _SHARED_BYTES // programs - _RESERVED_BYTES
 
 
-def register_budget(warpgroups: int, programs: int, loader: int) -> dict[str, int]:
+def register_budget(warpgroups: int, programs: int, loader: int) -> dict[str, Any]:
     """The loading roles make up one more warpgroup, which gives its registers away."""
     launch = _REGISTERS // (programs * (warpgroups + 1) * WARPGROUP_THREADS) // 8 * 8
     return {
