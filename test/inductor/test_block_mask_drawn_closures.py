@@ -278,6 +278,15 @@ class TestDrawnClosures(TestCase):
             self.assertEqual(pairs(original), expected, f"seed {seed}")
             self.assertEqual(vars(original).keys(), attributes.keys())
 
+    def test_a_sentinel_in_a_closure_keeps_its_identity(self):
+        causal = Sentinel()
+
+        def allows(kind, b, h, i, j):
+            return i >= j if kind is causal else i >= 0
+
+        mask = build(functools.partial(allows, causal))
+        self.assertEqual(pairs(copy.deepcopy(mask)), pairs(mask))
+
     def test_a_move_leaves_no_tensor_behind(self):
         for holder in HOLDERS:
             held = holder(torch.arange(LENGTH) // 5)

@@ -194,8 +194,13 @@ class TestBlockMaskLeaves(TestCase):
     def test_a_cast_does_not_round_the_captures(self):
         times = 1000 + torch.arange(8.0)
         mask = mask_for(lambda b, h, i, j: times[i] >= times[j])
-        cast = pytree.tree_map(lambda t: t.bfloat16() if t is times else t, mask)
-        self.assertEqual(table_of(cast), table_of(mask))
+
+        def cast_table(mask):
+            cast = lambda t: t.bfloat16() if t.is_floating_point() else t
+            return table_of(pytree.tree_map(cast, mask))
+
+        for function in (cast_table, make_fx(cast_table)(mask)):
+            self.assertEqual(function(mask), table_of(mask))
 
     def test_an_opaque_mask_equals_only_itself(self):
         def opaque(ids):
@@ -207,6 +212,16 @@ class TestBlockMaskLeaves(TestCase):
         self.assertTrue(spec == pytree.tree_structure(first))
         self.assertFalse(spec == pytree.tree_structure(second))
         self.assertIs(pytree.tree_map(torch.clone, first).mask_mod, first.mask_mod)
+        first.mask_mod = second.mask_mod
+        self.assertFalse(spec == pytree.tree_structure(first))
+
+    def test_another_mask_s_leaves_are_no_cast(self):
+        def ordered(times):
+            return mask_for(lambda b, h, i, j: times[i] >= times[j])
+
+        first, second = ordered(torch.arange(8) // 3), ordered(torch.arange(8) / 8)
+        taken = pytree.tree_map(lambda _, leaf: leaf, first, second)
+        self.assertEqual(table_of(taken), table_of(second))
 
     def test_strict_export_can_return_a_mask(self):
         class Builder(torch.nn.Module):

@@ -2,6 +2,7 @@
 
 """torch.load(weights_only=True) refuses an edited mask, or returns one that is harmless."""
 
+import functools
 import io
 import json
 import os
@@ -24,6 +25,10 @@ QUERY, KEY, TABLE = (("register", k) for k in (2, 3, 4))
 def busy(b, h, i, j):
     near = torch.where(IDS[i] > 0, (i - j).abs() / 2, 1.5) < IDS.sum()
     return ((i >> 1) + OFFSET[0] >= j.clamp(1, 9)) & near & (IDS[i] == IDS[j])
+
+
+def in_rows(b, h, i, j, shape):
+    return i // shape[1] == torch.div(j, IDS.size(0), rounding_mode="trunc")
 
 
 def build(mask_mod=busy):
@@ -125,6 +130,11 @@ class TestUntrustedMasks(TestCase):
     def test_ordinary_masks_open(self):
         self.assertEqual(pairs(load(build())), pairs(build()))
         self.assertEqual(pairs(load(edited()))[0, 0], torch.ones(16, 16).tril() > 0)
+
+    def test_a_checkpoint_may_also_hold_what_the_mask_reads(self):
+        shape = torch.Size([4, 8])
+        mask = build(functools.partial(in_rows, shape=shape))
+        self.assertEqual(pairs(load([shape, mask])[1]), pairs(mask))
 
     def test_only_pure_operators_are_accepted(self):
         for impure in (

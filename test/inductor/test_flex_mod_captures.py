@@ -1,6 +1,7 @@
 # Owner(s): ["module: flex attention"]
 
 import collections
+import enum
 import operator
 import threading
 import weakref
@@ -114,6 +115,31 @@ class TestCaptures(TestCase):
             lambda b, h, i, j: get(batch)[i] == get(batch)[j],
         ):
             self.assertTrue(self.assert_reads_only(mod, IDS).graph.is_opaque)
+
+    def test_an_enum_is_a_constant_unless_its_code_runs(self):
+        class Kind(enum.Enum):
+            PACKED = 1
+
+            def allows(self, batch, i, j):
+                return batch.ids[i] == batch.ids[j]
+
+        batch, kind = Bag(ids=IDS), Kind.PACKED
+        for mod in (
+            lambda b, h, i, j: kind.allows(batch, i, j),
+            lambda b, h, i, j: Kind.PACKED.allows(batch, i, j),
+        ):
+            self.assertTrue(self.assert_reads_only(mod, IDS).graph.is_opaque)
+        mod = lambda b, h, i, j: (IDS[i] == IDS[j]) & (kind.value == Kind.PACKED.value)
+        self.assertFalse(self.assert_reads_only(mod, IDS).graph.is_opaque)
+
+    def test_containers_of_parameters(self):
+        ids = torch.nn.Parameter(IDS, requires_grad=False)
+        listed, named = (
+            torch.nn.ParameterList([ids]),
+            torch.nn.ParameterDict({"a": ids}),
+        )
+        mod = lambda b, h, i, j: listed[-1][i] == named["a"][j]
+        self.assertFalse(self.assert_reads_only(mod, ids).graph.is_opaque)
 
     def test_templates_are_equal_if_only_their_tensors_differ(self):
         def template(ids, width):

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any, TYPE_CHECKING
 
 from torch import Tensor
+from torch.nn import Module
 
 
 if TYPE_CHECKING:
@@ -74,7 +75,11 @@ def _keeps_function(graph: Any, protocol: int) -> bool:
     if protocol > _WEIGHTS_ONLY_PROTOCOL:
         return True
     # The mask of a model that is being saved goes on reading that model.
-    owners = [n.value for n in graph.nodes if n.is_instance() and n not in shared]
+    owners = [
+        n.value
+        for n in graph.nodes
+        if issubclass(type(n.value), Module) and n not in shared
+    ]
     saved = pickler.memo.copy() if owners and (pickler := _pickler.get()) else ()
     return any(id(owner) in saved for owner in owners)
 

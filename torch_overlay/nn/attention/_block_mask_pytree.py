@@ -27,7 +27,7 @@ _LEAF_TYPES = (Tensor, int, float, torch.SymInt, torch.SymFloat)
 
 # Kept beside the masks, so that flattening leaves them as they are.
 _extents = WeakIdKeyDictionary()
-_origins = WeakIdKeyDictionary()
+_origins = WeakIdKeyDictionary()  # with the function that each is for
 
 
 def assemble(cls: type, attributes: dict[str, Any]) -> Any:
@@ -77,9 +77,13 @@ def _is_same_setting(first: Any, second: Any) -> bool:
 def _with_dtype_of(old: Tensor, new: Tensor) -> Tensor:
     """Undoes a cast. Rounding a mask's tensors, as for mixed precision, would change its pairs."""
     if new.shape != old.shape:
-        return new.to(old.dtype)
+        return new
     old = old.to(new.device)
-    return torch.where(new == old.to(new.dtype), old, new.to(old.dtype))
+    is_cast = ((new == old.to(new.dtype)) | new.isnan()).all()
+    is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+    if is_traced or type(new) is not Tensor or new.is_meta:
+        return torch.where(is_cast, old, new.to(old.dtype))
+    return old if is_cast else new  # which is then another mask's
 
 
 class _Context:
@@ -121,7 +125,7 @@ class _Context:
             setattr(mask, name, value)
         mask.mask_mod = self.template.fill(leaves[len(leaves) - len(self.template) :])
         if self.origin is not None and not torch.compiler.is_dynamo_compiling():
-            _origins[mask] = self.origin
+            _origins[mask] = (mask.mask_mod, self.origin)
         return mask
 
     def __eq__(self, other: object) -> bool:
@@ -169,7 +173,9 @@ def _split(
     if torch.compiler.is_dynamo_compiling():
         context.mask = mask
     elif template.graph.is_opaque:
-        context.origin = _origins.setdefault(mask, object())
+        if mask not in _origins or _origins[mask][0] is not mask.mask_mod:
+            _origins[mask] = (mask.mask_mod, object())
+        context.origin = _origins[mask][1]
     return leaves, context
 
 

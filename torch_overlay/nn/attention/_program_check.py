@@ -44,15 +44,15 @@ _ELEMENTWISE = """
 _REDUCTIONS = """
     _log_softmax _softmax addmm all amax amin any argmax argmin bmm bucketize count_nonzero
     cummax cummin cumprod cumsum dot isin linalg_vector_norm logsumexp max mean min mm mv prod
-    searchsorted sort sum topk
+    searchsorted sort sum topk dist kthvalue median norm std var
 """.split()
 _FACTORIES = """
     arange full full_like new_full new_ones new_zeros ones ones_like scalar_tensor zeros
-    zeros_like
+    zeros_like eye linspace
 """.split()
 _COPIES = """
     _to_copy cat clone constant_pad_nd embedding flip gather index index_select repeat roll
-    stack take tril triu
+    scatter stack take tril triu
 """.split()
 _VIEWS = """
     _unsafe_view alias detach diagonal expand permute select slice squeeze t transpose
@@ -96,11 +96,15 @@ def _is_name(value: Any) -> bool:
 
 def check_names(cls: Any, names: Iterable[Any]) -> None:
     """A stored attribute must not take the place of one of the class's, such as a method."""
+    from torch.nn.attention.flex_attention import BlockMask
+
     for name in names:
         if not _is_name(name) or not name.isidentifier():
             refuse("one of its attributes has a malformed name")
         is_reserved = name.startswith("__") or name in ("mask_mod", "_stand_in_leaves")
-        if is_reserved or getattr(cls, name, None) is not None:
+        member = getattr(cls, name, None)  # a subclass may have a plain default
+        is_code = callable(member) or hasattr(member, "__get__")
+        if is_reserved or is_code or getattr(BlockMask, name, None) is not None:
             refuse(f"it sets the attribute {name}, which is BlockMask's own")
 
 
@@ -215,11 +219,10 @@ class _Value:
         )
 
 
-def _may_trap(step: Any, result: Any) -> bool:
+def _may_trap(step: Any, divisor: Any, result: Any) -> bool:
     """On the CPU, dividing the least integer by -1 kills the process."""
     if _name_of(step[0]) != "div" or ("str", "trunc") not in arguments_of(step):
         return False
-    divisor = step[1][1] if len(step[1]) > 1 else None
     is_safe = type(divisor) is int and divisor != -1 and abs(divisor) < 2**31
     return not (is_safe or result.is_floating_point())
 
@@ -270,7 +273,8 @@ def _dry_run(step: Any, values: list[_Value]) -> _Value:
     value.example = 1 if name == _ITEM else apply(operation, args, kwargs)
     if type(value.example) is int and not _is_int64(value.example):
         raise ValueError("its result is too large")
-    if _may_trap(step, value.example):
+    is_known = len(args) > 1 and not any(x.is_item for x in read)
+    if _may_trap(step, args[1] if is_known else None, value.example):
         raise ValueError("it truncates a division by an integer that may be -1")
     return value
 

@@ -127,6 +127,10 @@ def _depth_first(roots: Iterable[Node]) -> dict[Node, None]:
     return found
 
 
+def _is_shared(holder: Node, way: int) -> bool:
+    return way in (Way.GLOBAL, Way.CLASS) or holder.kind == Kind.FUNCTION
+
+
 class Graph:
     """Two functions with equal keys, neither opaque, compute the same from the same leaves."""
 
@@ -149,12 +153,12 @@ class Graph:
         return holders
 
     def shared(self) -> Collection[Node]:
-        """What hangs on a global or a class, and so belongs to no one function."""
+        """What hangs on a function or a class, which a deep copy or a pickle takes as it is."""
         return _depth_first(
             target
             for node in self.nodes
             for (way, _), target in node.edges.items()
-            if way in (Way.GLOBAL, Way.CLASS)
+            if _is_shared(node, way)
         )
 
     def holds_a_shared_object(self) -> bool:
@@ -165,5 +169,5 @@ class Graph:
             target in compared
             for node in self.nodes
             for (way, _), target in node.edges.items()
-            if node not in shared and way not in (Way.GLOBAL, Way.CLASS)
+            if node not in shared and not _is_shared(node, way)
         )

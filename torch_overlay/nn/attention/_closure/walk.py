@@ -7,6 +7,7 @@ attribute that is read from any unknown value. Where that is not enough, the gra
 
 import builtins
 import collections
+import enum
 import functools
 import operator
 import sys
@@ -87,6 +88,23 @@ def _package(value: Any) -> str:
     else:
         name = value.__module__ if isinstance(value, type) else value.__name__
     return str(name).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _unfollowed_attributes(cls: enum.EnumMeta) -> set[str]:
+    """An enum is a constant to the walk, unless one of these is used."""
+    own = [base for base in cls.__mro__ if _package(base) not in _LIBRARIES]
+    names = {
+        name
+        for base in own
+        for name, member in vars(base).items()
+        if isinstance(member, (types.FunctionType, property, classmethod, staticmethod))
+    }
+    member: Any
+    for member in cls:
+        state = vars(member) | {"value": member.value}
+        names |= {k for k, v in state.items() if type(v) not in _PLAIN_TYPES}
+    return names - _UNUSED_METHODS - {"__objclass__", "__format__"}
 
 
 def _holds_values(function: Any) -> bool:
@@ -282,6 +300,8 @@ class _Walk:
             return None
         if type(node) is _Bound or node.kind in (Kind.METHOD, Kind.TRACED):
             return self.give_up(node)
+        if issubclass(type(node.value), (enum.Enum, enum.EnumMeta)):
+            return self.attribute(None, name)
         if not _has_parts(node):
             is_added = node.kind == Kind.LEAF and not hasattr(type(node.value), name)
             return self.give_up(node) if is_added else self.escape(node)
@@ -357,6 +377,10 @@ class _Walk:
         if type(node.value) in (torch.nn.ModuleList, torch.nn.Sequential):
             if type(key) is int and -len(node.value) <= key < len(node.value):
                 return self.attribute(node, list(node.value._modules)[key])
+        if type(node.value) is torch.nn.ParameterList and type(key) is int:
+            return self.attribute(node, str(range(len(node.value))[key]))
+        if type(node.value) is torch.nn.ParameterDict and type(key) is str:
+            return self.attribute(node, key)
         return self.call(self.attribute(node, "__getitem__"), [key], {})
 
     def stored_item(self, node: Node, key: int | str) -> Any:
@@ -452,6 +476,20 @@ class _Walk:
                 self.escape(self.read(node, Way.ITEM, key, item))
         return None
 
+    def runs_enum_code(self) -> bool:
+        values = [
+            node.value for node in self.nodes.values() if node.kind == Kind.CONSTANT
+        ]
+        classes = [type(x) if isinstance(x, enum.Enum) else x for x in values]
+        return any(
+            self.reads_any_attribute
+            or name.startswith("__")
+            or name in self.loose_names
+            for cls in classes
+            if isinstance(cls, enum.EnumMeta)
+            for name in _unfollowed_attributes(cls)
+        )
+
 
 def walk(function: Any, num_arguments: int) -> Graph:
     """Never raises."""
@@ -459,6 +497,7 @@ def walk(function: Any, num_arguments: int) -> Graph:
         state = _Walk(function)
         state.escape(state.call(state.root, [None] * num_arguments, {}))
         is_unsure = state.reads_any_attribute and bool(state.escaped)
+        is_unsure |= state.runs_enum_code()
         nodes = list(state.nodes.values())
         return Graph(nodes, state.reads, state.is_opaque or is_unsure)
     except Exception:
