@@ -109,6 +109,28 @@ class TestWithoutGpu(TestCase):
             self.assertEqual(len(kernels), 1 if is_learned else 3, log)
         self.assertRegex(log, "backward takes the Triton kernel.*needs a gradient")
 
+    def test_many_captures_keep_the_triton_backward(self):
+        qkv = [x.requires_grad_() for x in large_inputs()]
+        biases = [torch.zeros(2048) for _ in range(17)]
+        _, log = self.choose(qkv, lambda s, b, h, i, j: s + sum(x[j] for x in biases))
+        self.assertRegex(log, "backward takes the Triton kernel.*over 16")
+
+    def test_a_key_that_lies_unaligned_in_a_concatenation_takes_triton(self):
+        @torch.compile
+        def attend(q, x, v, edge):
+            k = F.rms_norm(x, (64,))
+            joined = torch.cat([edge, k, edge], -1)
+            return flex_attention(q * joined.mean(-1, keepdim=True), k, v), joined
+
+        q, k, v = large_inputs()
+        with (
+            self.assertLogs(LOGGER, "INFO") as logs,
+            hopper_kernels("AUTO") as kernels,
+        ):
+            attend(q, k, v, q[..., :4].clone())
+        self.assertEqual(kernels, [])
+        self.assertIn("not aligned", logs.output[-1])
+
     def test_other_calls_take_triton_and_say_why(self):
         q, k, v = large_inputs()
         for reason, qkv, options in [

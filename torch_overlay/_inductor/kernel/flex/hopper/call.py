@@ -8,7 +8,13 @@ import sympy
 
 import torch
 from torch._inductor.codegen.gluon_template import GluonTemplate
-from torch._inductor.ir import ComputedBuffer, ExternKernel, Subgraph, TensorBox
+from torch._inductor.ir import (
+    ComputedBuffer,
+    ExternKernel,
+    NonOwningLayout,
+    Subgraph,
+    TensorBox,
+)
 from torch._inductor.kernel.flex.common import (
     freeze_irnodes,
     load_flex_template,
@@ -74,13 +80,17 @@ def readable_by_tma(x: TensorBox) -> bool:
         for size, stride in zip(x.get_size(), freeze_irnodes(x).get_stride())
         if size != 1
     ]
+    counts = [*strides, sizevars.simplify(x.get_layout().offset)]
+    # A part of a concatenation has an offset that its own layout does not show.
+    layout = getattr(V.graph.try_get_buffer(x.get_name()), "layout", None)
+    if isinstance(layout, NonOwningLayout):
+        counts.append(sizevars.simplify(layout.view.get_layout().offset))
     return (
         last_stride == 1
         and 0 not in strides
         and x.get_name() not in V.graph.unaligned_buffers
         and all(
-            sizevars.statically_known_multiple_of(count, multiple)
-            for count in [*strides, sizevars.simplify(x.get_layout().offset)]
+            sizevars.statically_known_multiple_of(count, multiple) for count in counts
         )
     )
 

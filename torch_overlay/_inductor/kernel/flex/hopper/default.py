@@ -29,6 +29,8 @@ _KNOWN_OPS = frozenset(
     neg pow reciprocal relu remainder round rsqrt sigmoid sign signbit sin sqrt sub tanh
     to_dtype truediv trunc truncdiv where""".split()
 )
+# Roles get each argument through shared memory, of which the backward has little left.
+_MAX_CAPTURES = 16
 _MIN_LENGTH = 128
 # Pairs of a query and a key, over the batch and the heads.
 _MIN_PAIRS = 2**26
@@ -38,6 +40,12 @@ def _unknown_ops(subgraphs: Sequence[ComputedBuffer]) -> list[str]:
     bodies = [buffer.data for buffer in subgraphs if isinstance(buffer.data, Loops)]
     used = {op for body in bodies for op in body.inner_fn_opcount().used_ops}
     return sorted(used - _KNOWN_OPS)
+
+
+def _count_captures(call: HopperCall) -> int:
+    graphs = (mod.graph_module.graph for mod in (call.mask_graph, call.score_graph))
+    # The others are the score, and each mod's four indices.
+    return sum(len(graph.find_nodes(op="placeholder")) for graph in graphs) - 9
 
 
 def _too_small(call: HopperCall) -> str | None:
@@ -67,6 +75,8 @@ def _objection(call: HopperCall, gradients: Sequence[ComputedBuffer]) -> str | N
         return "the query, key or value is not aligned to 16 bytes, or repeats its rows"
     if len(gradients) > 1:
         return "a captured tensor needs a gradient, which it finds less accurately"
+    if gradients and _count_captures(call) > _MAX_CAPTURES:
+        return f"the mods capture over {_MAX_CAPTURES} tensors and sizes"
     if ops := _unknown_ops([*call.mods, *gradients]):
         return f"it has not been tried with {ops} in a mask_mod or score_mod"
     return None
