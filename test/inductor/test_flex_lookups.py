@@ -67,13 +67,13 @@ class TestTritonLookups(TestCase):
     def test_learned_table_takes_an_index_of_any_rank(self, device):
         qkv = make_qkv(device, 1, 2, 128, dtype=torch.half)
         bucket = torch.randint(-8, 8, (128,), device=device)
-        layer = torch.tensor(3, device=device)
+        layer = torch.tensor([3, 5], device=device)
         indices = [
             lambda h, i, j: bucket[i],
             lambda h, i, j: bucket[j],
             lambda h, i, j: bucket[h],
             lambda h, i, j: bucket[i - j],
-            lambda h, i, j: layer,
+            lambda h, i, j: layer[0],
         ]
         tables = [torch.randn(8, device=device, requires_grad=True) for _ in indices]
 
