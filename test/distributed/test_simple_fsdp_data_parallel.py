@@ -5,6 +5,7 @@ import copy
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.fx_passes.graph_view import get_subgraph_by_path, make_graph_view
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
@@ -93,9 +94,7 @@ class TestDataParallel(TestCase):
 
     def test_torch_compile_captures_the_gathers(self):
         graphs = []
-        backend = torch._dynamo.backends.common.aot_autograd(
-            fw_compiler=lambda gm, _: graphs.append(gm) or gm
-        )
+        backend = aot_autograd(fw_compiler=lambda gm, _: graphs.append(gm) or gm)
         model = data_parallel(nn.Sequential(nn.Linear(4, 4)), self.mesh["dp"])
         x = torch.randn(2, 4)
         out = torch.compile(model, backend=backend, fullgraph=True)(x)
