@@ -76,6 +76,11 @@ class TestWithoutGpu(TestCase):
         self.assertLessEqual(binary.spilled_bytes, 16)
         self.assertFalse(binary.is_serialized)
 
+    def test_the_widest_value_compiles_under_small_blocks(self):
+        mask = create_block_mask(causal, None, None, 256, 256, "cpu", 64)
+        kernel = self.generate(*inputs("cpu", 72, value_dim=256), block_mask=mask)
+        self.assertFalse(compile_for_h100(kernel).is_serialized)
+
     def test_every_head_and_block_has_tiles(self):
         from torch._inductor.kernel.flex.hopper.config import forward_config
         from torch.testing._internal.common_flex_hopper import every_problem

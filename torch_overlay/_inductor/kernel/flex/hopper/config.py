@@ -115,6 +115,16 @@ def forward_config(
     # Under blocks of 64 queries each warpgroup has its own keys, and so is its own program.
     warpgroups = 1 if problem.q_block % (2 * ROWS) else 2
     tile = warpgroups * ROWS
+    most_programs = 2 // warpgroups
+    registers = register_budget(warpgroups, most_programs, loader=40)
+    # The assembler wants room for the widest matmul in the registers at launch.
+    if registers["launch_registers"] < accumulator_registers(main_width(v)) + 32:
+        most_programs = 1
+        registers = {
+            "launch_registers": 160,
+            "math_registers": 248,
+            "loader_registers": 72,
+        }
 
     def shared_bytes(step: int, stages: int, q_stages: int) -> int:
         return ITEM_BYTES * (q_stages * tile * qk + stages * step * (qk + v))
@@ -125,7 +135,7 @@ def forward_config(
 
     programs, step, stages, q_stages = next(
         (programs, step, stages, q_stages)
-        for programs in range(2 // warpgroups, 0, -1)
+        for programs in range(most_programs, 0, -1)
         for step in (128, 64)
         for q_stages in (2, 1)
         for stages in (4, 3, 2)
@@ -142,7 +152,7 @@ def forward_config(
         held_block=problem.q_block,
         streamed_block=problem.kv_block,
         stages=stages,
-        **register_budget(warpgroups, 2 // warpgroups, loader=40),
+        **registers,
         resident=programs * problem.multiprocessors,
         lifetime=lifetime(programs * tile * step, 2 * (qk + v)),
         waves=2,
