@@ -110,7 +110,11 @@ def main(kernel: str, listed: str) -> None:
         print(json.dumps(value), file=answers, flush=True)
 
     with redirect_stdout(sys.stderr):
-        attends, facts = zip(*(prepare(kernel, case) for case in cases))
+        prepared = []
+        for case in cases:
+            prepared.append(prepare(kernel, case))
+            torch.cuda.empty_cache()  # All workers share the GPU's memory.
+        attends, facts = zip(*prepared)
         answer([torch.cuda.get_device_name(), facts])
         for verb, index in map(json.loads, sys.stdin):
             measure = profile if verb == "profile" else milliseconds

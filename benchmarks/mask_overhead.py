@@ -31,6 +31,7 @@ def measure(device: str) -> dict[str, float]:
     import torch
     import torch.utils._pytree as pytree
     from torch.nn.attention.flex_attention import (
+        and_masks,
         BlockMask,
         create_block_mask,
         flex_attention,
@@ -54,6 +55,15 @@ def measure(device: str) -> dict[str, float]:
         clones = [leaf.clone() for leaf in pytree.tree_leaves(mask)]
         figures["flatten, and rebuild with other tensors"] = microseconds(
             lambda: pytree.tree_unflatten(clones, pytree.tree_flatten(mask)[1])
+        )
+        model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(1000)))
+        model.register_buffer("ids", ids)
+        mask.mask_mod = and_masks(
+            lambda b, h, i, j: model.ids[b, i] == model.ids[b, j],
+            lambda b, h, i, j: i - j < getattr(model[0], "window", length),
+        )
+        figures["flatten, if two joined functions read a model of 1,000 layers"] = (
+            microseconds(lambda: pytree.tree_flatten(mask))
         )
     return figures
 

@@ -130,7 +130,7 @@ def backward_config(
         lifetime=lifetime(tile * step, 2 * (3 * qk + 2 * v)),
         # Under a mask, the short tiles of many heads fill the end. An ordered tile waits
         # less when the one before it has started long ago.
-        waves=8 if problem.has_mask_mod or ordered else 2,
+        waves=8 if ordered else 6 if problem.has_mask_mod else 2,
         roles=(roles[0], roles[1]),
         key_slots=key_slots,
         lean=lean,
