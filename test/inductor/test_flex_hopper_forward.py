@@ -70,7 +70,7 @@ class TestWithoutGpu(TestCase):
         kernel = self.generate(*inputs("cpu", head_dim), block_mask=mask)
         binary = compile_for_h100(kernel)
         self.assertIn(
-            "setmaxnreg.inc.sync.aligned.u32 232", " ".join(binary.ptx.split())
+            "setmaxnreg.inc.sync.aligned.u32 240", " ".join(binary.ptx.split())
         )
         self.assertLessEqual(binary.shared_bytes, H100_SHARED_MEMORY)
         self.assertLessEqual(binary.spilled_bytes, 16)

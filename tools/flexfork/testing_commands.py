@@ -116,7 +116,9 @@ def _report(
                 late.append(patch.name)
                 continue
             label = "ok" if verdict.holds else bad
-            print(f"{verdict.log}{label}: {patch.name}: {verdict.reason}", flush=True)
+            if verdict.log:
+                print(verdict.log.removesuffix("\n"))
+            print(f"{label}: {patch.name}: {verdict.reason}", flush=True)
             status |= not verdict.holds
     return status, late
 

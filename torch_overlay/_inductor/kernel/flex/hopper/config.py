@@ -116,7 +116,10 @@ def forward_config(
     warpgroups = 1 if problem.q_block % (2 * ROWS) else 2
     tile = warpgroups * ROWS
     most_programs = 2 // warpgroups
-    registers = register_budget(warpgroups, most_programs, loader=40)
+    # The second warpgroup would spill with the 232 that a loader of 40 leaves.
+    registers = register_budget(
+        warpgroups, most_programs, 24 if warpgroups == 2 else 40
+    )
     # The assembler wants room for the widest matmul in the registers at launch.
     if registers["launch_registers"] < accumulator_registers(main_width(v)) + 32:
         most_programs = 1
