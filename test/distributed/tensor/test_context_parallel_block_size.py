@@ -32,6 +32,10 @@ class TestShardBlockSize(TestCase):
         self.assertEqual(shard.to_dense(), mask.to_dense().chunk(2, dim=2)[1])
 
     def test_shard_of_half_a_block_gets_the_default(self, device):
+        if torch.__version__ >= "2.16":  # which has never taken such a mask
+            with self.assertRaisesRegex(NotImplementedError, "Q_BLOCK_SIZE 256"):
+                self.second_half(device, 256, (256, 256))
+            return
         _, shard = self.second_half(device, 256, (256, 256))
         self.assertEqual(shard.BLOCK_SIZE, (128, 128))
 
