@@ -20,16 +20,19 @@ import sys
 _SOURCES = (".main.cpp", ".h", "/header.hpp")
 
 
+def _names_folder(word: str) -> bool:
+    return word.startswith(("-I", "-L")) and os.path.isdir(word[2:])
+
+
 def _resolved(word: str) -> str:
-    is_folder = word.startswith(("-I", "-L")) and os.path.isdir(word[2:])
-    return word[:2] + os.path.realpath(word[2:]) if is_folder else word
+    return word[:2] + os.path.realpath(word[2:]) if _names_folder(word) else word
 
 
 def _identity(word: str) -> bytes:
     if os.path.isfile(word):
         with open(word, "rb") as file:
             return hashlib.file_digest(file, "sha256").digest()
-    if word.startswith(("-I", "-L")) and os.path.isdir(word[2:]):
+    if _names_folder(word):
         # Installing another torch makes these folders anew.
         return os.fsencode(f"{word} {os.stat(word[2:]).st_ctime_ns}")
     return os.fsencode(word)
