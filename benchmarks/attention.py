@@ -17,7 +17,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from attention_cases import Case, MASKS, MODES, SHAPES, SWEEP, TABLE
+from attention_cases import (
+    cache_bytes,
+    Case,
+    MASKS,
+    MODES,
+    SERVING,
+    SERVING_SWEEP,
+    SHAPES,
+    SWEEP,
+    TABLE,
+)
 
 from flexfork.patching import patched_package
 from flexfork.series_file import find_series
@@ -28,8 +38,8 @@ from flexfork.view import environment, patched_view
 # For 16 cores.
 WORKERS = {"Stock": 5, "Patched": 6, "FA4": 4, "cuDNN": 1, "FA2": 1}
 PEERS = list(WORKERS)[2:]
-# Between two kernels' results in bf16.
-LARGEST_DIFFERENCE = 0.05
+# Between two kernels' results.
+LARGEST_DIFFERENCE = {"bf16": 0.05, "fp8": 0.15}
 
 
 class Worker:
@@ -90,9 +100,10 @@ def measure(case: Case, columns: dict[str, Column], rounds: int) -> dict[str, fl
     """Milliseconds by kernel. Every other round runs in reverse, since the GPU heats up."""
     names = [name for name, column in columns.items() if case in column.facts]
     ours = columns["Patched"].facts[case]["sample"]
+    allowed = LARGEST_DIFFERENCE["fp8" if case.mode == "forward-fp8" else "bf16"]
     for name in names:
         distance = math.dist(ours, columns[name].facts[case]["sample"])
-        if not distance <= LARGEST_DIFFERENCE * math.hypot(*ours):
+        if not distance <= allowed * math.hypot(*ours):
             print(f"WARNING: {name} and Patched DISAGREE on {case}", flush=True)
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
@@ -106,11 +117,12 @@ def print_header(*names: str) -> None:
 
 
 def print_row(
-    labels: Sequence[str], ms: dict[str, float], flops: int, *more: float
+    labels: Sequence[str], ms: dict[str, float], work: float, *more: float
 ) -> None:
+    """``work`` is shown in units of 10¹² a second."""
     peer = min((ms[n] for n in PEERS if not math.isnan(ms[n])), default=math.nan)
     ratios = [ms["Stock"] / ms["Patched"], peer / ms["Patched"], *more]
-    cells = [*(f"{t:.3f}" for t in ms.values()), f"{flops / ms['Patched'] / 1e9:.0f}"]
+    cells = [*(f"{t:.3f}" for t in ms.values()), f"{work / ms['Patched'] / 1e9:.0f}"]
     cells += [f"{x:.2f}" for x in ratios]
     print("|", " | ".join([*labels, *cells]).replace("nan", "-"), "|", flush=True)
 
@@ -146,12 +158,33 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--sweep", type=Path, metavar="PLOT", help="also sweep the length, and plot it"
     )
+    parser.add_argument(
+        "--serving", action="store_true", help="also time decoding and prefill"
+    )
+    parser.add_argument(
+        "--no-training", action="store_true", help="leave out the first table"
+    )
     return parser.parse_args()
+
+
+def print_serving(columns: dict[str, Column], rounds: int) -> None:
+    figures = (*WORKERS, "GB/s or TFLOP/s", "Over stock", "Over the best peer")
+    print_header("Shape", "Mask", "Mode", *figures)
+    for shape, *rest in SERVING:
+        case = Case(SHAPES[shape], *rest)
+        is_decoding = 0 < case.shape.queries < 128
+        flops = columns["Patched"].facts[case]["flops"]
+        work = 1000 * cache_bytes(case) if is_decoding else flops
+        print_row([shape, *rest], measure(case, columns, rounds), work)
+    print_header("Batch", "Keys", *figures)
+    for case in SERVING_SWEEP:
+        labels = [str(case.shape.batch), f"{case.shape.length:,}"]
+        print_row(labels, measure(case, columns, rounds), 1000 * cache_bytes(case))
 
 
 def main() -> None:
     args = parse_arguments()
-    rows = TABLE
+    rows = [] if args.no_training else TABLE
     if args.shapes or args.masks or args.modes:
         rows = [
             (shape, mask, mode)
@@ -161,7 +194,8 @@ def main() -> None:
         ]
     table = [Case(SHAPES[shape], *rest) for shape, *rest in rows]
     sweep = SWEEP if args.sweep else []
-    cases = list(dict.fromkeys(table + sweep))
+    serving = [Case(SHAPES[shape], *rest) for shape, *rest in SERVING] + SERVING_SWEEP
+    cases = list(dict.fromkeys(table + sweep + (serving if args.serving else [])))
 
     has_fa4 = any(importlib.metadata.distributions(name="flash-attn-4"))
     series = find_series()
@@ -180,11 +214,15 @@ def main() -> None:
         print(f"{new.gpu}, torch {installed.version()}; milliseconds", flush=True)
 
         figures = (*WORKERS, "TFLOP/s", "Over stock", "Over the best peer")
-        print_header("Shape", "Mask", "Mode", *figures, "Cold compile ÷ stock's")
+        if table:
+            print_header("Shape", "Mask", "Mode", *figures, "Cold compile ÷ stock's")
         for row, case in zip(rows, table):
             facts = new.facts[case]
             slower = facts["seconds"] / old.facts.get(case, {}).get("seconds", math.nan)
             print_row(row, measure(case, columns, args.rounds), facts["flops"], slower)
+
+        if args.serving:
+            print_serving(columns, args.rounds)
 
         if sweep:
             print_header("Tokens", "Batch", *figures)

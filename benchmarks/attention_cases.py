@@ -11,6 +11,8 @@ class Shape(NamedTuple):
     head_dim: int
     value_dim: int
     batch: int = 2
+    # The last positions of the sequence. 0 means all.
+    queries: int = 0
 
 
 SHAPES = {
@@ -24,18 +26,31 @@ SHAPES = {
     "128-long": Shape(24, 24, 16384, 128, 128, batch=1),
     "192/128": Shape(16, 16, 8192, 192, 128),
     "256": Shape(16, 8, 8192, 256, 256),
+    "chunk": Shape(32, 8, 32768, 128, 128, batch=1, queries=256),
+    "decode": Shape(32, 8, 8192, 128, 128, batch=32, queries=1),
+    "decode-long": Shape(32, 8, 131072, 128, 128, batch=1, queries=1),
+    "decode-short": Shape(32, 8, 1024, 128, 128, batch=8, queries=1),
+    "decode-16k": Shape(32, 8, 16384, 128, 128, batch=32, queries=1),
+    "decode-group-7": Shape(28, 4, 16384, 128, 128, batch=48, queries=1),
+    "draft": Shape(64, 8, 8192, 128, 128, batch=16, queries=8),
+    "draft-64": Shape(40, 8, 16384, 64, 64, batch=24, queries=3),
+    # The values are the keys' first columns.
+    "latent": Shape(16, 1, 8192, 576, 512, batch=32, queries=1),
 }
 
 WINDOWS = {"window": 1024, "window-sinks": 128}
 # The mean of the logarithm of a packed document's length.
 DOCUMENTS = {"documents": 7, "short-documents": 5.5}
+PAGES = {"paged-128": 128, "paged-16": 16}
 # ALiBi and soft-capping are causal, with a score_mod.
 MASKS = (
     *("causal", "window", "documents", "alibi", "soft-cap", "none"),
     *("short-documents", "window-sinks", "blocks-64", "neighbourhood"),
+    *("ragged", *PAGES),
 )
-# `host` is `train`, timed with the host's share.
-MODES = ("train", "deterministic", "forward", "host")
+# `host` is `train`, timed with the host's share. `serve` replays a CUDA graph of the forward.
+TRAINING_MODES = ("train", "deterministic", "host")
+MODES = (*TRAINING_MODES, "forward", "forward-fp8", "serve", "serve-fp8-cache")
 
 
 class Case(NamedTuple):
@@ -58,6 +73,26 @@ TABLE = [
     ("128", "documents", "deterministic"),
     ("128", "causal", "forward"),
 ]
+SERVING = [
+    *(
+        (shape, "causal", "serve")
+        for shape in ("decode", "decode-long", "decode-short")
+    ),
+    *(("decode-16k", mask, "serve") for mask in ("ragged", *PAGES)),
+    ("decode-group-7", "paged-16", "serve"),
+    ("draft", "causal", "serve"),
+    ("draft-64", "paged-128", "serve"),
+    ("latent", "causal", "serve"),
+    ("decode", "causal", "serve-fp8-cache"),
+    ("chunk", "causal", "serve"),
+    ("128", "causal", "forward-fp8"),
+]
+SERVING_SWEEP = [
+    Case(SHAPES["decode"]._replace(batch=batch, length=length), "causal", "serve")
+    for batch in (1, 8, 64, 512)
+    for length in (128, 512, 2048, 16384)
+    if batch * length <= 2**20
+]
 # As in training, a batch has a fixed number of tokens, until one sequence exceeds it.
 SWEEP = [
     Case(SHAPES["128"]._replace(length=2**n, batch=max(1, 2**14 // 2**n)), "causal")
@@ -76,3 +111,22 @@ def document_lengths(case: Case) -> list[list[int]]:
             length = int(draw.lognormvariate(DOCUMENTS[case.mask], 1))
             row.append(min(left, max(16, length)))
     return rows
+
+
+def request_lengths(case: Case) -> list[int]:
+    """The keys that each row of the batch has."""
+    shape, draw = case.shape, random.Random(0)
+    if case.mask not in ("ragged", *PAGES):
+        return [shape.length] * shape.batch
+    return [
+        min(shape.length, int(draw.lognormvariate(8, 1)) + 1)
+        for _ in range(shape.batch)
+    ]
+
+
+def cache_bytes(case: Case) -> int:
+    """Of the keys and values that must be read."""
+    shape = case.shape
+    width = shape.head_dim + (0 if shape == SHAPES["latent"] else shape.value_dim)
+    item_bytes = 1 if "fp8" in case.mode else 2
+    return sum(request_lengths(case)) * shape.kv_heads * width * item_bytes

@@ -1,13 +1,24 @@
 """Each kernel of attention.py, given a case's mask in the way that suits it best."""
 
+import random
 from collections.abc import Callable
 
-from attention_cases import Case, document_lengths, DOCUMENTS, WINDOWS
+from attention_cases import (
+    Case,
+    document_lengths,
+    DOCUMENTS,
+    PAGES,
+    request_lengths,
+    SHAPES,
+    TRAINING_MODES,
+    WINDOWS,
+)
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel, SDPBackend
+from torch.nn.attention.experimental._paged_attention import PagedAttention
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     BlockMask,
@@ -41,6 +52,9 @@ def _neighbourhood(rows: int) -> Mod:
 def mask_mod(case: Case) -> Mod | None:
     if case.mask == "none":
         return None
+    if queries := case.shape.queries:
+        past = torch.tensor(request_lengths(case)).int().cuda() - queries
+        return lambda b, h, i, j: i + past[b] >= j
     if width := WINDOWS.get(case.mask):
         return lambda b, h, i, j: (i >= j) & (i - j < width)
     if case.mask in DOCUMENTS:
@@ -70,13 +84,14 @@ def useful_flops(case: Case) -> int:
     """Two matmuls over the visible pairs in the forward, and five in the backward."""
     shape, mod = case.shape, mask_mod(case)
     keys = torch.arange(shape.length, device="cuda")
-    pairs = shape.batch * shape.length**2
+    queries = keys[: shape.queries or None]
+    pairs = shape.batch * len(queries) * shape.length
     if mod is not None:
-        slabs = keys[:, None].split(1024)
+        slabs = queries[:, None].split(1024)
         pairs = int(
             sum(mod(b, 0, i, keys).sum() for b in range(shape.batch) for i in slabs)
         )
-    by_qk, by_v = (1, 1) if case.mode == "forward" else (4, 3)
+    by_qk, by_v = (4, 3) if case.mode in TRAINING_MODES else (1, 1)
     return 2 * pairs * shape.heads * (by_qk * shape.head_dim + by_v * shape.value_dim)
 
 
@@ -84,6 +99,11 @@ def block_mask(case: Case) -> BlockMask | None:
     length, mod = case.shape.length, mask_mod(case)
     if mod is None:
         return None
+    if queries := case.shape.queries:
+        blocks = 128, PAGES.get(case.mask, 128)
+        return create_block_mask(
+            mod, case.shape.batch, None, queries, length, "cuda", blocks
+        )
     if length <= 16384:
         batch = case.shape.batch if case.mask in DOCUMENTS else None
         size = 64 if case.mask == "blocks-64" else 128
@@ -105,24 +125,49 @@ def _with_sinks(
     return (out * (aux.lse - sinks[:, None]).sigmoid()[..., None]).to(q.dtype)
 
 
+def _paged_cache(case: Case) -> PagedAttention:
+    """Its pages are those of the inputs, in a shuffled order."""
+    batch, page = case.shape.batch, PAGES[case.mask]
+    cache = PagedAttention(batch * case.shape.length // page, page, batch, "cuda")
+    random.Random(0).shuffle(cache.empty_pages)
+    for request in torch.tensor(list(enumerate(request_lengths(case)))).cuda():
+        cache.reserve(*request.split(1))
+    return cache
+
+
 def flex(case: Case) -> Attention:
     mod, mask = score_mod(case), block_mask(case)
     if case.mask == "window-sinks":
         compiled = torch.compile(_with_sinks, dynamic=False)
         return lambda *inputs: compiled(*inputs, mask)
     compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda q, k, v: compiled(q, k, v, mod, mask, enable_gqa=True)
+    if case.mask not in PAGES:
+        return lambda q, k, v: compiled(q, k, v, mod, mask, enable_gqa=True)
+    paged = _paged_cache(case).convert_logical_block_mask(mask)
+
+    def attend(q: Tensor, *caches: Tensor) -> Tensor:
+        k, v = (x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for x in caches)
+        return compiled(q, k, v, mod, paged, enable_gqa=True)
+
+    return attend
+
+
+def _needs_flex(case: Case) -> bool:
+    return "fp8" in case.mode or case.shape == SHAPES["latent"]
 
 
 def _sdpa(case: Case, backend: SDPBackend) -> Attention | None:
     """PyTorch gives these any other mask only as a dense bias, which skips nothing."""
     if case.mask not in ("causal", "none") or case.mode == "deterministic":
         return None
+    if case.shape.queries > 1 or _needs_flex(case):
+        return None
+    is_causal = case.mask == "causal" and not case.shape.queries
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(
-                q, k, v, is_causal=case.mask == "causal", enable_gqa=True
+                q, k, v, is_causal=is_causal, enable_gqa=True
             )
 
     return attend
@@ -131,7 +176,7 @@ def _sdpa(case: Case, backend: SDPBackend) -> Attention | None:
 def flash_attention_4(case: Case) -> Attention | None:
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
-    if case.mask in ("alibi", "blocks-64", "neighbourhood"):
+    if case.mask in ("alibi", "blocks-64", "neighbourhood") or _needs_flex(case):
         return None
     options: dict[str, object] = {
         "causal": case.mask != "none",
@@ -142,6 +187,10 @@ def flash_attention_4(case: Case) -> Attention | None:
         options["window_size"] = (width - 1, 0)
     lengths = [length for row in document_lengths(case) for length in row]
     offsets, longest = torch.tensor([0, *lengths]).cumsum(0).int().cuda(), max(lengths)
+    used = torch.tensor(request_lengths(case)).int().cuda()
+    if page := PAGES.get(case.mask):
+        table = _paged_cache(case).page_table[:, : case.shape.length // page]
+        options["page_table"] = table.clamp(min=0).int()
 
     def attend(*inputs: Tensor) -> Tensor:
         by_token = [x.transpose(1, 2) for x in inputs[:3]]
@@ -155,6 +204,12 @@ def flash_attention_4(case: Case) -> Attention | None:
                 **options,
             )
             return out.unflatten(0, (case.shape.batch, -1)).transpose(1, 2)
+        if page or case.mask == "ragged":
+            q, k, v = by_token
+            if page:
+                k, v = (x.view(-1, page, *x.shape[2:]) for x in (k, v))
+            out, _ = flash_attn_varlen_func(q, k, v, seqused_k=used, **options)
+            return out.transpose(1, 2)
         sinks = inputs[3].bfloat16() if inputs[3:] else None
         out, _ = flash_attn_func(*by_token, learnable_sink=sinks, **options)
         return out.transpose(1, 2)

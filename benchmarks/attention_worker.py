@@ -7,8 +7,9 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
-from attention_cases import Case, Shape
+from attention_cases import Case, Shape, SHAPES, TRAINING_MODES
 from attention_kernels import Attention, KERNELS, useful_flops
+from triton.testing import do_bench
 
 import torch
 
@@ -19,26 +20,34 @@ class Step:
     def __init__(self, attend: Attention, case: Case) -> None:
         shape, self.attend, self.mode = case.shape, attend, case.mode
 
-        def by_token(heads: int, dim: int) -> torch.Tensor:
-            size = shape.batch, shape.length, heads, dim
-            return torch.randn(size, device="cuda").bfloat16().transpose(1, 2)
+        def by_token(heads: int, dim: int, length: int = 0) -> torch.Tensor:
+            size = shape.batch, length or shape.length, heads, dim
+            return torch.randn(size, device="cuda", dtype=torch.bfloat16).transpose(
+                1, 2
+            )
 
         torch.manual_seed(0)
-        self.cotangent = by_token(shape.heads, shape.value_dim)
+        self.cotangent = by_token(shape.heads, shape.value_dim, shape.queries)
         self.inputs = [
-            by_token(shape.heads, shape.head_dim),
+            by_token(shape.heads, shape.head_dim, shape.queries),
             by_token(shape.kv_heads, shape.head_dim),
             by_token(shape.kv_heads, shape.value_dim),
         ]
+        if shape == SHAPES["latent"]:
+            self.inputs[2] = self.inputs[1][..., : shape.value_dim]
+        for i in {"forward-fp8": (0, 1, 2), "serve-fp8-cache": (1, 2)}.get(
+            self.mode, ()
+        ):
+            self.inputs[i] = self.inputs[i].to(torch.float8_e4m3fn)
         if case.mask == "window-sinks":
             self.inputs.append(torch.rand(shape.heads, device="cuda"))
         for x in self.inputs:
-            x.requires_grad_(case.mode != "forward")
+            x.requires_grad_(case.mode in TRAINING_MODES)
         torch.use_deterministic_algorithms(case.mode == "deterministic")
 
     def __call__(self) -> torch.Tensor:
         out = self.attend(*self.inputs)
-        if self.mode != "forward":
+        if self.mode in TRAINING_MODES:
             return torch.autograd.grad(out, self.inputs, self.cotangent)[0]
         return out
 
@@ -56,6 +65,11 @@ def milliseconds(step: Step) -> float:
     if step.mode == "host":
         return min(_wall_milliseconds(step, 40) for _ in range(5))
     step()
+    if step.mode.startswith("serve"):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        # This empties the GPU's cache before each replay, as the other layers would.
+        return do_bench(graph.replay, warmup=10, rep=40, return_mode="median")
     once = _wall_milliseconds(step, 1)
     if once > 100:
         return once
@@ -89,7 +103,7 @@ def prepare(kernel: str, case: Case) -> tuple[Attention | None, dict[str, Any]]:
         return None, {}
     flops, step, start = useful_flops(case), Step(attend, case), time.perf_counter()
     try:
-        sample = step()[-1, -1, -1].tolist()
+        sample = step()[-1, -1, -1].float().tolist()
     except Exception as error:  # each refuses in its own way
         if kernel == "Patched":
             raise

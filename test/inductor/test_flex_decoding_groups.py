@@ -43,7 +43,7 @@ class TestDecodingGroups(TestCase):
                 *qkv,
                 block_mask=block_mask,
                 enable_gqa=True,
-                kernel_options=options,
+                kernel_options={"BACKEND": "TRITON_DECODE", **(options or {})},
             )
         self.assertIn("SPLIT_KV", code)
         assert_near(out, dense_attention(*qkv, causal_at_end))

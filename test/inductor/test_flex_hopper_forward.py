@@ -1,11 +1,13 @@
 # Owner(s): ["module: flex attention"]
 
+import re
 from functools import partial
 from unittest import mock
 
 import torch
 from torch._inductor import config
 from torch._inductor.test_case import run_tests, TestCase
+from torch._inductor.utils import run_and_get_code
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     create_block_mask,
@@ -81,6 +83,15 @@ class TestWithoutGpu(TestCase):
         kernel = self.generate(*inputs("cpu", 72, value_dim=256), block_mask=mask)
         self.assertFalse(compile_for_h100(kernel).is_serialized)
 
+    def test_float8_takes_both_matmuls(self):
+        qkv = [x.to(torch.float8_e4m3fn) for x in inputs("cpu", 128)]
+        binary = compile_for_h100(self.generate(*qkv))
+        self.assertEqual(
+            set(re.findall(r"wgmma.mma_async\S*f32.(\w+)", binary.ptx)), {"e4m3"}
+        )
+        self.assertLessEqual(binary.spilled_bytes, 16)
+        self.assertFalse(binary.is_serialized)
+
     def test_every_head_and_block_has_tiles(self):
         from torch._inductor.kernel.flex.hopper.config import forward_config
         from torch.testing._internal.common_flex_hopper import every_problem
@@ -107,6 +118,30 @@ class TestWithoutGpu(TestCase):
                 *qkv, None, mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
             )
         expected, lse = dense_attention_with_lse(*qkv, late_window)
+        assert_near(out, expected)
+        assert_near(aux.lse, lse, "lse")
+
+    def test_a_chunk_is_split_over_the_keys(self):
+        from torch._inductor.kernel.flex.hopper import split
+        from torch.testing._internal.common_flex_hopper import emulated_hopper
+
+        # One split of the first batch has no step, and its first rows no key.
+        def recent(b, h, i, j):
+            return (j >= 500 - 450 * b) & (j < 400 + 2 * i)
+
+        q, k, v = make_qkv("cpu", 2, 2, 100, kv_length=640, dtype=torch.half)
+        mask = create_block_mask(recent, 2, None, 100, 640, "cpu")
+        request = AuxRequest(lse=True)
+        with (
+            emulated_hopper(),
+            torch.no_grad(),
+            mock.patch.object(split, "_LEAST_KEYS", 128),
+        ):
+            (out, aux), (code,) = run_and_get_code(
+                torch.compile(flex_attention), q, k, v, None, mask, return_aux=request
+            )
+        self.assertIn("splits=3", code)
+        expected, lse = dense_attention_with_lse(q, k, v, recent)
         assert_near(out, expected)
         assert_near(aux.lse, lse, "lse")
 
@@ -174,6 +209,60 @@ class TestOnDevice(TestCase):
         attend = torch.compile(flex_attention)
         out = self.run_hopper(lambda: attend(*qkv, scale=-0.1, kernel_options=HOPPER))
         assert_near(out, dense_attention(*qkv, scale=-0.1))
+
+    def test_a_chunk_is_split_over_the_keys(self, device):
+        def ends_the_cache(b, h, i, j):
+            return j <= i + 9000 * b - 100
+
+        q, k, v = inputs(device, 128, 200, kv_heads=2, kv_length=9100)
+        mask = create_block_mask(ends_the_cache, 2, None, 200, 9100, device)
+        (out, aux), (code,) = run_and_get_code(
+            torch.compile(flex_attention),
+            *(q, k, v, None, mask),
+            enable_gqa=True,
+            kernel_options=HOPPER,
+            return_aux=AuxRequest(lse=True, max_scores=True),
+        )
+        self.assertIn("splits=8", code)
+        expected, lse = dense_attention_with_lse(q, k, v, ends_the_cache)
+        assert_near(out, expected)
+        assert_near(aux.lse, lse, "lse")
+        scores = q.double() @ k.double().repeat_interleave(2, 1).mT * 128**-0.5
+        assert_near(aux.max_scores[1, :, -1], scores[1, :, -1].amax(-1), "max")
+
+    @parametrize("dims, block", [((128, 128), 128), ((80, 256), 128), ((16, 48), 64)])
+    def test_float8(self, device, dims, block):
+        qkv = inputs(device, dims[0], 333, kv_length=700, value_dim=dims[1])
+        qkv = [x.to(torch.float8_e4m3fn) for x in qkv]
+
+        def window(b, h, i, j):
+            return (3 * i > j) & (3 * i - j < 200)
+
+        mask = create_block_mask(window, None, None, 333, 700, device, block)
+        out, aux = self.run_hopper(
+            lambda: torch.compile(flex_attention)(
+                *qkv, None, mask, kernel_options=HOPPER, return_aux=AuxRequest(lse=True)
+            )
+        )
+        expected, lse = dense_attention_with_lse(*qkv, window)
+        assert_near(aux.lse, lse, "lse", torch.half)
+        # The weights are rounded once, as is the output.
+        rounding = (expected.to(out.dtype).double() - expected).norm()
+        self.assertLess((out.double() - expected).norm(), 1.5 * rounding)
+
+    def test_aot_inductor(self, device):
+        mask = create_block_mask(causal, None, None, 1000, 1000, device)
+
+        class Model(torch.nn.Module):
+            def forward(self, q, k, v):
+                return flex_attention(q, k, v, None, mask, kernel_options=HOPPER)
+
+        qkv = make_qkv(device, 4, 8, 1000, 64, dtype=torch.half, requires_grad=False)
+        program = torch.export.export(Model(), qkv)
+        package = torch._inductor.aoti_compile_and_package(program)
+        model = torch._inductor.aoti_load_package(package)
+        for _ in range(2):
+            assert_near(model(*qkv), dense_attention(*qkv, causal))
 
     def test_a_carveout_is_read_at_each_launch(self, device):
         qkv = make_qkv(device, 4, 16, 1024, 64, dtype=torch.half, requires_grad=False)

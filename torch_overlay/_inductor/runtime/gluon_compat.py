@@ -1,4 +1,4 @@
-"""Gluon's names. Without Triton, modules of device code can be imported, but not run."""
+"""Triton's and Gluon's names. Without Triton, modules of device code can be imported, but not run."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ class _Absent:
 
 
 try:
+    import triton
     import triton.language as tl
     from triton._C.libtriton import ir
     from triton.experimental import gluon
@@ -28,7 +29,7 @@ try:
         warpgroup_mma_wait,
     )
 except ImportError:
-    tl = ir = gluon = gl = builtin = async_copy = mbarrier = tma = _Absent()
+    triton = tl = ir = gluon = gl = builtin = async_copy = mbarrier = tma = _Absent()
     fence_async_shared = warpgroup_mma = warpgroup_mma_wait = _Absent()
 
 
@@ -42,6 +43,7 @@ __all__ = [
     "mbarrier",
     "tl",
     "tma",
+    "triton",
     "warpgroup_mma",
     "warpgroup_mma_wait",
 ]

@@ -23,7 +23,9 @@ def every_problem() -> Iterator[config.Problem]:
     """Each pair of head dimensions, under blocks of 64 and of 128."""
     dims, blocks = range(8, config.LARGEST_HEAD + 1, 8), (64, 128)
     for qk, v, *sizes in itertools.product(dims, dims, blocks, blocks):
-        yield config.Problem(132, qk, v, 1.0, True, False, True, *sizes, False, False)
+        yield config.Problem(
+            132, qk, v, 1.0, 2, True, False, True, *sizes, False, False
+        )
 
 
 @contextlib.contextmanager

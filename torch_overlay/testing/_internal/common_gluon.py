@@ -26,12 +26,12 @@ class Binary(NamedTuple):
 
 
 @contextlib.contextmanager
-def gluon_kernels() -> Iterator[list[Any]]:
-    """Collects the Gluon kernels that Inductor generates for CPU tensors. No kernel runs."""
+def gluon_kernels(marked_by: str = "@gluon.jit") -> Iterator[list[Any]]:
+    """Collects the kernels with that text that Inductor generates for CPU tensors. None runs."""
     kernels = []
 
     def load(_: Any, name: str, source: str, **kwargs: Any) -> mock.Mock:
-        if "@gluon.jit" in source:
+        if marked_by in source:
             kernels.append(getattr(PyCodeCache.load(source), name))
         return mock.Mock()
 
@@ -40,14 +40,21 @@ def gluon_kernels() -> Iterator[list[Any]]:
 
 
 def compile_for_h100(kernel: Any) -> Binary:
+    return compile_for(kernel, 90)
+
+
+def compile_for(kernel: Any, capability: int) -> Binary:
     from triton.backends.nvidia.compiler import get_ptxas
 
-    kernel.device_props = kernel.device_props._replace(type="cuda", cc=90, warp_size=32)
+    kernel.device_props = kernel.device_props._replace(
+        type="cuda", cc=capability, warp_size=32
+    )
     with mock.patch.object(triton_helpers, "set_driver_to_gpu"):
         binary = kernel._precompile_config(kernel.configs[0]).kernel
     ptx = binary.asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
-        command = [get_ptxas(90).path, "-v", "-arch=sm_90a", "-o", "out", "in.ptx"]
+        target = re.findall(r"\.target (\w+)", ptx)[0]
+        command = [get_ptxas(90).path, "-v", f"-arch={target}", "-o", "out", "in.ptx"]
         with open(f"{folder}/in.ptx", "w") as file:
             file.write(ptx)
         log = subprocess.check_output(

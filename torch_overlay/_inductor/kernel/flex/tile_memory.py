@@ -51,10 +51,12 @@ class BackwardTiles(NamedTuple):
         ]
 
 
-def _loaded_bytes(graph: fx.Graph, q_position: int, loop: Loop) -> int:
+def _loaded_bytes(
+    graph: fx.Graph, q_position: int, loop: Loop, rows_have_heads: bool
+) -> int:
     placeholders = graph.find_nodes(op="placeholder")
-    q_index, kv_index = placeholders[q_position : q_position + 2]
-    by_q, by_kv = {q_index}, {kv_index}
+    head, q_index, kv_index = placeholders[q_position - 1 : q_position + 2]
+    by_q, by_kv = {q_index, head} if rows_have_heads else {q_index}, {kv_index}
     total = 0
     for node in graph.nodes:
         for dependents in (by_q, by_kv):
@@ -69,14 +71,19 @@ def _loaded_bytes(graph: fx.Graph, q_position: int, loop: Loop) -> int:
     return total
 
 
-def needed_bytes(loop: Loop, num_stages: int, subgraphs: Sequence[Subgraph]) -> int:
+def needed_bytes(
+    loop: Loop,
+    num_stages: int,
+    subgraphs: Sequence[Subgraph],
+    rows_have_heads: bool = False,
+) -> int:
     """An upper bound on a loop's tiles, and on what it loads from captured tensors.
 
     ``subgraphs`` are the mask_mod, the score_mod and, in the backward, its joint graph.
     """
     # Only the mask_mod has no score before its indices.
     lookups = sum(
-        _loaded_bytes(subgraph.graph_module.graph, 3 if i else 2, loop)
+        _loaded_bytes(subgraph.graph_module.graph, 3 if i else 2, loop, rows_have_heads)
         for i, subgraph in enumerate(subgraphs)
     )
     return loop.tile_bytes + num_stages * lookups + _BYTES_FOR_REDUCTIONS

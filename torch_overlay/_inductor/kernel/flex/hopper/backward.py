@@ -21,6 +21,7 @@ from torch._inductor.runtime.gluon_compat import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from torch._inductor.runtime.template_tensor import Tensor
 
 from . import backward_loader, dq_sum, ptx, rings, scores, tiles
 from .backward_config import BackwardConfig, Role
@@ -33,7 +34,6 @@ from .tensors import (
     make_buffers,
     shared_layout,
     store_rows,
-    Tensor,
 )
 
 

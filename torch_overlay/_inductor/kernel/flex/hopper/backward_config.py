@@ -5,7 +5,6 @@ import dataclasses
 from .config import (
     accumulator_registers,
     Config,
-    ITEM_BYTES,
     lifetime,
     main_width,
     padded_columns,
@@ -13,6 +12,7 @@ from .config import (
     register_budget,
     ROWS,
     shared_budget,
+    shared_fields,
 )
 
 
@@ -106,8 +106,10 @@ def backward_config(
     def shared_bytes(stages: int, key_slots: int, roles: list[Role]) -> int:
         rows = key_slots * tile + stages * step
         slabs = sum(role.dq_slots * role.dq_slabs for role in roles)
-        ds, statistics = 2 * tile * step * ITEM_BYTES, stages * step * 2 * 4
-        return rows * (qk + v) * ITEM_BYTES + ds + statistics + slabs * _SLAB_BYTES
+        ds, statistics = 2 * tile * step * problem.item_bytes, stages * step * 2 * 4
+        return (
+            rows * (qk + v) * problem.item_bytes + ds + statistics + slabs * _SLAB_BYTES
+        )
 
     stages, key_slots, roles = next(
         (stages, key_slots, roles)
@@ -117,13 +119,7 @@ def backward_config(
         if shared_bytes(stages, key_slots, roles) <= shared_budget(1)
     )
     return BackwardConfig(
-        **dataclasses.asdict(problem),
-        qk_columns=qk,
-        v_columns=v,
-        tile=tile,
-        step=step,
-        held_block=problem.kv_block,
-        streamed_block=problem.q_block,
+        **shared_fields(problem, (qk, v), tile, step, holds_keys=True),
         stages=stages,
         **register_budget(2, 1, loader=24),
         resident=problem.multiprocessors,

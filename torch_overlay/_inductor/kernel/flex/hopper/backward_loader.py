@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 from torch._inductor.runtime import gluon_helpers
 from torch._inductor.runtime.gluon_compat import async_copy, gl, gluon
+from torch._inductor.runtime.template_tensor import row_pointer
 
 from . import dq_sum, rings, tiles
 from .backward_config import BackwardConfig
 from .rings import Cursor
 from .scores import Call
-from .tensors import load_rows, row_pointer
+from .tensors import load_rows
 
 
 class Sources(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 import sympy
 
 import torch
-from torch._inductor import config as inductor_config
 from torch._inductor.codegen.gluon_template import GluonTemplate
 from torch._inductor.ir import ExternKernel, FixedLayout, Pointwise, TensorBox
+from torch._inductor.kernel.flex.call_facts import is_deterministic
 from torch._inductor.kernel.flex.common import (
     freeze_irnodes,
     infer_dense_strides,
@@ -48,8 +48,7 @@ def _config(call: HopperCall, q_tables: Sequence[TensorBox | None]) -> BackwardC
     return backward_config(
         call.problem(q_tables),
         is_half=call.query.get_dtype() == torch.float16,
-        ordered=torch.are_deterministic_algorithms_enabled()
-        or inductor_config.deterministic,
+        ordered=is_deterministic(),
     )
 
 
@@ -134,7 +133,7 @@ def lower_hopper_backward(
 
     ``captures`` are those of the score_mod, then those of the mask_mod.
     """
-    call.check()
+    call.check(is_backward=True)
     config = _config(call, q_tables)
     query, key, value = call.query, call.key, call.value
     device, dtype = query.get_device(), query.get_dtype()

@@ -15,6 +15,7 @@ from torch._inductor.ir import (
     Subgraph,
     TensorBox,
 )
+from torch._inductor.kernel.flex.call_facts import hides_nothing
 from torch._inductor.kernel.flex.common import (
     freeze_irnodes,
     load_flex_template,
@@ -22,6 +23,7 @@ from torch._inductor.kernel.flex.common import (
 )
 from torch._inductor.kernel.flex.flex_flash_attention import is_trivial_score_graph
 from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.select_algorithm import SymbolicGridFn
 from torch._inductor.virtualized import V
 
 from .config import Config, LARGEST_HEAD, Problem, ROWS
@@ -31,18 +33,29 @@ _TRITON_TILE_OPTIONS = ("BLOCK_", "num_stages", "num_warps")
 _TMA_ALIGNMENT = 16
 
 
-def grid(tiles: int, steps: int, meta: dict[str, Any]) -> tuple[int, int, int]:
+@SymbolicGridFn
+def _whole_grid(
+    tiles: Any, steps: Any, meta: dict[str, Any], *, min: Any, max: Any
+) -> tuple[Any, int, int]:
     """The resident programs, and a spare for each that may end early.
 
-    ``steps`` bounds those of one tile. Spare programs would fill the multiprocessors of a
-    carveout, so then there are none.
+    ``steps`` bounds those of one tile.
     """
     resident = meta["RESIDENT"]
-    if carveout := torch._C._get_sm_carveout_experimental():
-        return max(min(tiles, resident - carveout * meta["PROGRAMS"]), 1), 1, 1
     # The last quarter of a lifetime is short enough to wait for.
     spare = max(tiles * steps // meta["LIFETIME"] - resident // 4, 0)
     return min(tiles, resident + spare), 1, 1
+
+
+def grid(tiles: int, steps: int, meta: dict[str, Any]) -> tuple[int, int, int]:
+    """Spare programs would fill the multiprocessors of a carveout, so then there are none."""
+    if carveout := torch._C._get_sm_carveout_experimental():
+        return max(min(tiles, meta["RESIDENT"] - carveout * meta["PROGRAMS"]), 1), 1, 1
+    return _whole_grid(tiles, steps, meta)
+
+
+# The C++ wrapper cannot ask for the carveout.
+grid.for_cpp_wrapper = _whole_grid  # type: ignore[attr-defined]
 
 
 def load_template(name: str) -> GluonTemplate:
@@ -146,8 +159,7 @@ class HopperCall:
 
     @property
     def has_mask_mod(self) -> bool:
-        (visible,) = self.mask_graph.graph_module.graph.output_node().all_input_nodes
-        return not (visible.target is torch.ops.aten.full.default and visible.args[1])
+        return not hides_nothing(self.mask_graph)
 
     @property
     def has_score_mod(self) -> bool:
@@ -155,7 +167,7 @@ class HopperCall:
         is_identity = is_trivial_score_graph(self.score_graph.graph_module)
         return not is_identity or self.scale <= 0
 
-    def refusal(self) -> str | None:
+    def refusal(self, is_backward: bool = False) -> str | None:
         """Why the kernels cannot serve this call, if they cannot."""
         dtypes = [x.get_dtype() for x in (self.query, self.key, self.value)]
         tile_options = [
@@ -165,10 +177,15 @@ class HopperCall:
         ]
         if not _is_hopper(self.query.get_device()):
             return "it needs an NVIDIA GPU of compute capability 9.0"
-        if dtypes not in (3 * [torch.bfloat16], 3 * [torch.float16]):
-            return f"query, key and value must be all bfloat16 or all float16, not {dtypes}"
-        if any(dim % 8 or not 0 < dim <= LARGEST_HEAD for dim in self.head_dims):
-            return f"the head dimensions must be multiples of 8 up to {LARGEST_HEAD}, not {self.head_dims}"
+        is_fp8 = dtypes == 3 * [torch.float8_e4m3fn] and not is_backward
+        if not is_fp8 and dtypes not in (3 * [torch.bfloat16], 3 * [torch.float16]):
+            return (
+                "query, key and value must be all bfloat16 or all float16, "
+                f"or in the forward all float8_e4m3fn, not {dtypes}"
+            )
+        unit = _TMA_ALIGNMENT // dtypes[0].itemsize
+        if any(dim % unit or not 0 < dim <= LARGEST_HEAD for dim in self.head_dims):
+            return f"the head dimensions must be multiples of {unit} up to {LARGEST_HEAD}, not {self.head_dims}"
         if any(size % ROWS for size in self.blocks):
             return (
                 f"the mask's BLOCK_SIZE must be a multiple of {ROWS}, not {self.blocks}"
@@ -177,12 +194,12 @@ class HopperCall:
             return "the query or the key is empty"
         if tile_options:
             return f"it sets its own tiles, but kernel_options has {tile_options}"
-        if V.graph.cpp_wrapper:
-            return "it does not support the C++ wrapper or AOTInductor"
+        if V.graph.cpp_wrapper and is_backward:
+            return "its backward does not support the C++ wrapper"
         return None
 
-    def check(self) -> None:
-        if reason := self.refusal():
+    def check(self, is_backward: bool = False) -> None:
+        if reason := self.refusal(is_backward):
             raise NotImplementedError(
                 f"BACKEND='HOPPER' cannot serve this call: {reason}. "
                 "Leave BACKEND out to use the Triton kernels."
@@ -194,6 +211,7 @@ class HopperCall:
             qk_dim=self.head_dims[0],
             v_dim=self.head_dims[1],
             scale=float(self.scale),
+            item_bytes=self.query.get_dtype().itemsize,
             has_mask_mod=self.has_mask_mod,
             has_score_mod=self.has_score_mod,
             has_full_blocks=tables[2] is not None,

@@ -11,7 +11,6 @@ from typing import Any
 ROWS = 64
 WARPGROUP_THREADS = 128
 LARGEST_HEAD = 256
-ITEM_BYTES = 2
 
 _REGISTERS = 65536
 _SHARED_BYTES = 228 * 1024
@@ -29,6 +28,7 @@ class Problem:
     qk_dim: int
     v_dim: int
     scale: float
+    item_bytes: int
     has_mask_mod: bool
     has_score_mod: bool
     has_full_blocks: bool
@@ -67,6 +67,15 @@ class ForwardConfig(Config):
     q_stages: int
     stores_lse: bool
     stores_max: bool
+    is_fp8: bool
+    # Whether the two warpgroups take turns at the tensor cores.
+    takes_turns: bool
+    # Whether the weights are rounded before the last step's matmul has let go of its own.
+    packs_early: bool
+    # The weights are scaled by 2 to this power, to use the range of their type.
+    p_shift: int
+    # Each tile's steps are cut into this many parts, whose results lie along the batch.
+    splits: int = 1
 
 
 def padded_columns(dim: int) -> int:
@@ -108,10 +117,30 @@ def lifetime(pairs: int, flop_per_pair: int) -> int:
     return int(_LIFETIME_MICROSECONDS * _FLOP_PER_MICROSECOND / (pairs * flop_per_pair))
 
 
+def shared_fields(
+    problem: Problem, columns: tuple[int, int], tile: int, step: int, holds_keys: bool
+) -> dict[str, Any]:
+    """What ``Config`` says in the same way for both directions."""
+    blocks = problem.q_block, problem.kv_block
+    return dataclasses.asdict(problem) | {
+        "qk_columns": columns[0],
+        "v_columns": columns[1],
+        "tile": tile,
+        "step": step,
+        "held_block": blocks[holds_keys],
+        "streamed_block": blocks[not holds_keys],
+    }
+
+
 def forward_config(
     problem: Problem, stores_lse: bool, stores_max: bool
 ) -> ForwardConfig:
-    qk, v = padded_columns(problem.qk_dim), padded_columns(problem.v_dim)
+    is_fp8 = problem.item_bytes == 1
+    qk, v = (
+        # In float8 a head is one part, and a matmul sums over at least 32 columns.
+        max(1 << (dim - 1).bit_length(), 32) if is_fp8 else padded_columns(dim)
+        for dim in (problem.qk_dim, problem.v_dim)
+    )
     # Under blocks of 64 queries each warpgroup has its own keys, and so is its own program.
     warpgroups = 1 if problem.q_block % (2 * ROWS) else 2
     tile = warpgroups * ROWS
@@ -130,7 +159,7 @@ def forward_config(
         }
 
     def shared_bytes(step: int, stages: int, q_stages: int) -> int:
-        return ITEM_BYTES * (q_stages * tile * qk + stages * step * (qk + v))
+        return problem.item_bytes * (q_stages * tile * qk + stages * step * (qk + v))
 
     def fits_registers(step: int) -> bool:
         # The output, the scores, and the last step's weights in 16 bits.
@@ -147,13 +176,7 @@ def forward_config(
         and shared_bytes(step, stages, q_stages) <= shared_budget(programs)
     )
     return ForwardConfig(
-        **dataclasses.asdict(problem),
-        qk_columns=qk,
-        v_columns=v,
-        tile=tile,
-        step=step,
-        held_block=problem.q_block,
-        streamed_block=problem.kv_block,
+        **shared_fields(problem, (qk, v), tile, step, holds_keys=False),
         stages=stages,
         **registers,
         resident=programs * problem.multiprocessors,
@@ -163,4 +186,11 @@ def forward_config(
         q_stages=q_stages,
         stores_lse=stores_lse,
         stores_max=stores_max,
+        is_fp8=is_fp8,
+        takes_turns=warpgroups == 2 and not is_fp8,
+        packs_early=not is_fp8
+        and warpgroups == 2
+        and v <= 128
+        and not problem.has_score_mod,
+        p_shift=8 if is_fp8 else 0,
     )

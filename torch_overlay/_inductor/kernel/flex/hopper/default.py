@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch._inductor import config
 from torch._inductor.ir import ComputedBuffer, Loops
+from torch._inductor.kernel.flex.call_facts import is_deterministic, NEUTRAL_OPTIONS
 from torch._inductor.virtualized import V
 from torch.utils._triton import get_triton_version
 
@@ -15,11 +16,6 @@ log = logging.getLogger(__name__)
 
 # Gluon is experimental, and changes from one release to the next.
 _TRITON_RELEASES = ((3, 6), (3, 9))
-# These say nothing of how to tile, or are promises that the Hopper kernels do without.
-_NEUTRAL_OPTIONS = frozenset(
-    """BLOCKS_ARE_CONTIGUOUS FLOAT32_PRECISION IS_DIVISIBLE OUTPUT_LOGSUMEXP OUTPUT_MAX
-    PRESCALE_QK ROWS_GUARANTEED_SAFE WRITE_DQ""".split()
-)
 # Inductor's code for these is known to compile as Gluon.
 _KNOWN_OPS = frozenset(
     """abs add atan bitwise_and bitwise_left_shift bitwise_not bitwise_or
@@ -55,23 +51,29 @@ def _too_small(call: HopperCall) -> str | None:
     is_less = V.graph.sizevars.statically_known_lt
     if is_less(q_length, _MIN_LENGTH) or is_less(kv_length, _MIN_LENGTH):
         return f"there are fewer than {_MIN_LENGTH} queries or keys"
+    if is_deterministic():
+        return None  # A row's result must not depend on the size of its batch.
     if is_less(batch * heads * q_length * kv_length, _MIN_PAIRS):
         return "the call is too small to repay its extra launches"
+    keys = call.key.get_size()[0] * kv_length
+    if call.key.get_dtype().itemsize == 1 and is_less(16 * batch * q_length, keys):
+        return "float8 values are transposed first, which so few queries do not repay"
     return None
 
 
 def _objection(call: HopperCall, gradients: Sequence[ComputedBuffer]) -> str | None:
     if not config.flex_attention_hopper:
         return "torch._inductor.config.flex_attention_hopper is off"
-    if refusal := call.refusal():
+    if refusal := call.refusal(is_backward=bool(gradients)):
         return refusal
     if get_triton_version() not in _TRITON_RELEASES:
         return "it has not been tried with this release of Triton"
-    if options := sorted(call.kernel_options.keys() - _NEUTRAL_OPTIONS):
+    if options := sorted(call.kernel_options.keys() - NEUTRAL_OPTIONS):
         return f"kernel_options has {options}, which are for the Triton kernel"
     if too_small := _too_small(call):
         return too_small
-    if not all(map(readable_by_tma, (call.query, call.key, call.value))):
+    is_fp8 = call.value.get_dtype().itemsize == 1  # Its values are copied anyway.
+    if not all(map(readable_by_tma, (call.query, call.key, call.value)[: 3 - is_fp8])):
         return "the query, key or value is not aligned to 16 bytes, or repeats its rows"
     if len(gradients) > 1:
         return "a captured tensor needs a gradient, which it finds less accurately"

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 
 from torch._inductor.runtime import gluon_helpers
 from torch._inductor.runtime.gluon_compat import gl, gluon, tma
+from torch._inductor.runtime.template_tensor import row_pointer
 
 from . import backward_config, ptx, rings, tiles
 from .backward_config import BackwardConfig
 from .rings import Cursor, Ring
 from .scores import Call
-from .tensors import main_width, row_pointer, shared_layout
+from .tensors import main_width, shared_layout
 
 
 SLAB = gl.constexpr(backward_config.SLAB_COLUMNS)

@@ -15,25 +15,25 @@ from torch._inductor.runtime.gluon_compat import (
     gluon,
     warpgroup_mma_wait,
 )
+from torch._inductor.runtime.template_tensor import row_pointer, Tensor
 
-from . import rings, scores, tiles
+from . import fp8, rings, scores, tiles
 from .config import ForwardConfig
 from .rings import Cursor, Ring
 from .scores import Call
 from .tensors import (
+    describe,
     describe_parts,
     load_rows,
     make_buffers,
-    row_pointer,
     store_rows,
-    Tensor,
 )
 
 
 class Tensors(NamedTuple):
     q: Tensor
     k: Tensor
-    v: Tensor
+    v: Tensor  # transposed in float8
     out: Any  # a Tensor, or () if nothing uses it
     lse: Tensor
     maxima: Tensor
@@ -43,7 +43,7 @@ class Tensors(NamedTuple):
 
 class Buffers(NamedTuple):
     parts: Any
-    # Of queries: b, or -1 after the last tile; h; the first query.
+    # Of queries: the batch of the results, or -1 after the last tile; h; the first query.
     # Of keys: the first key; whether the block is partial; whether the step is the tile's
     # last; how many keys are left.
     records: Any
@@ -65,10 +65,14 @@ def _make_ring(cfg: "ForwardConfig", source: gl.tuple, SLOTS: gl.constexpr) -> R
 @gluon.jit
 def run(cfg: "ForwardConfig", call: Call) -> None:
     tensors = call.tensors(call.args)
+    if cfg.is_fp8:
+        values = (describe(tensors.v, cfg.v_columns, cfg.step),)
+    else:
+        values = describe_parts(tensors.v, cfg.step, cfg.v_columns)
     sources = (
         describe_parts(tensors.q, cfg.tile, cfg.qk_columns),
         describe_parts(tensors.k, cfg.step, cfg.qk_columns),
-        describe_parts(tensors.v, cfg.step, cfg.v_columns),
+        values,
     )
     shared = Rings(
         _make_ring(cfg, sources[0], cfg.q_stages),
@@ -95,6 +99,12 @@ def run(cfg: "ForwardConfig", call: Call) -> None:
         )
 
 
+@gluon.jit
+def _input_batch(cfg: "ForwardConfig", tensors: Tensors, b: gl.tensor) -> gl.tensor:
+    """For that batch of the results."""
+    return b if cfg.splits == 1 else b % tensors.q.size[0]
+
+
 # The loading warp
 
 
@@ -102,7 +112,7 @@ def run(cfg: "ForwardConfig", call: Call) -> None:
 def _fill(
     cursor: Cursor,
     source: gl.tuple,
-    COLUMNS: gl.constexpr,
+    BYTES: gl.constexpr,
     corner: gl.tuple,
     record: gl.tuple,
 ) -> Cursor:
@@ -110,9 +120,22 @@ def _fill(
     if len(record) > 0:
         rings.write_record(cursor, *record)
     parts = rings.slots(cursor, cursor.buffers.parts)
-    barrier = rings.signal_after(cursor, 2 * parts[0].shape[0] * COLUMNS)
-    load_rows(source, parts, corner[0], corner[1], corner[2], barrier)
+    barrier = rings.signal_after(cursor, BYTES)
+    load_rows(source, parts, corner[0], corner[1], corner[2], barrier, *corner[3:])
     return rings.advance(cursor)
+
+
+@gluon.jit
+def _fill_values(
+    cfg: "ForwardConfig", cursor: Cursor, source: gl.tuple, keys: gl.tuple
+) -> Cursor:
+    BYTES: gl.constexpr = cfg.item_bytes * cfg.step * cfg.v_columns
+    if cfg.is_fp8:
+        # TMA starts at a multiple of 16 bytes, also past the end.
+        corner = (keys[0], keys[1], 0, (keys[2] + 15) // 16 * 16)
+    else:
+        corner = keys
+    return _fill(cursor, source, BYTES, corner, ())
 
 
 @gluon.jit
@@ -133,7 +156,9 @@ def _first_key(
 def _load(cfg: "ForwardConfig", call: Call, shared: Rings, sources: gl.tuple) -> None:
     tensors = call.tensors(call.args)
     heads, q_length = tensors.q.size[1], tensors.q.size[2]
-    kv_length = tensors.k.size[2]
+    batch, kv_length = tensors.q.size[0], tensors.k.size[2]
+    Q_BYTES: gl.constexpr = cfg.item_bytes * cfg.tile * cfg.qk_columns
+    K_BYTES: gl.constexpr = cfg.item_bytes * cfg.step * cfg.qk_columns
     q, k, v = (
         rings.producer(shared.q),
         rings.producer(shared.k),
@@ -143,36 +168,37 @@ def _load(cfg: "ForwardConfig", call: Call, shared: Rings, sources: gl.tuple) ->
     values = (0, 0, kv_length)
     spent = 0
     order = tiles.make_order(
-        cfg, tensors.q.size[0] * heads, q_length, heads // tensors.k.size[1]
+        cfg, cfg.splits * batch * heads, q_length, heads // tensors.k.size[1]
     )
     head, place = tiles.draw_tile(cfg, order, tensors.counter, spent)
     while head >= 0:
+        b, h = _input_batch(cfg, tensors, head // heads), head % heads
         # The last queries mostly see most, so they go first.
-        queries = (
-            head // heads,
-            head % heads,
-            (order.tiles_per_head - 1 - place) * cfg.tile,
-        )
-        b, h, first_query = queries
+        first_query = (order.tiles_per_head - 1 - place) * cfg.tile
+        queries, results = (b, h, first_query), (head // heads, h, first_query)
         kv_batch, kv_head = b % tensors.k.size[0], h // (heads // tensors.k.size[1])
         row = tiles.block_row(cfg, tensors.tables, b, h, first_query, kv_length)
         if cfg.q_stages > 1:
-            q = _fill(q, sources[0], cfg.qk_columns, queries, queries)
-        steps = tiles.count_steps(row)
+            q = _fill(q, sources[0], Q_BYTES, queries, results)
+        skipped, steps = 0, tiles.count_steps(row)
+        if cfg.splits > 1:
+            split = head // heads // batch
+            skipped = split * steps // cfg.splits
+            steps = (split + 1) * steps // cfg.splits - skipped
         for step in range(gl.maximum(steps, 1)):
-            first_key, is_partial = _first_key(cfg, row, step)
+            first_key, is_partial = _first_key(cfg, row, skipped + step)
             # A tile with no step gets one that lies past the end.
             keys = (kv_batch, kv_head, gl.where(steps == 0, kv_length, first_key))
             record = (first_key, is_partial, step + 1 >= steps, kv_length - keys[2])
-            k = _fill(k, sources[1], cfg.qk_columns, keys, record)
-            v = _fill(v, sources[2], cfg.v_columns, values, ())
+            k = _fill(k, sources[1], K_BYTES, keys, record)
+            v = _fill_values(cfg, v, sources[2], values)
             values = keys
             if cfg.q_stages == 1:
                 if step == 0:
-                    q = _fill(q, sources[0], cfg.qk_columns, queries, queries)
+                    q = _fill(q, sources[0], Q_BYTES, queries, results)
         spent += steps + 1
         head, place = tiles.draw_tile(cfg, order, tensors.counter, spent)
-    _fill(v, sources[2], cfg.v_columns, values, ())
+    _fill_values(cfg, v, sources[2], values)
     rings.wait(q)
     rings.write_record(q, -1)
     rings.signal(q)
@@ -203,6 +229,8 @@ def _update_softmax(
     new_max = gl.maximum(row_max, tile_max * scores.to_base_2(cfg))
     shift = gl.where(new_max == float("-inf"), 0.0, new_max)
     decay = gl.exp2(row_max - shift)
+    if cfg.p_shift:
+        shift -= cfg.p_shift
     weights = gl.exp2(tile * scores.to_base_2(cfg) - shift[:, None])
     sums = gl.convert_layout(gl.sum(_fold(weights), 1), row_sums.type.layout)
     return weights, decay, new_max, _scale_rows(row_sums, decay) + sums
@@ -224,9 +252,8 @@ def _store_statistics(
     m = first_query + gl.arange(0, 64, row_max.type.layout)
     inside = m < tensors.q.size[2]
     if cfg.stores_lse:
-        gl.store(
-            row_pointer(tensors.lse, b, h, m), row_max + gl.log2(row_sum), mask=inside
-        )
+        lse = row_max + gl.log2(row_sum) - cfg.p_shift
+        gl.store(row_pointer(tensors.lse, b, h, m), lse, mask=inside)
     if cfg.stores_max:
         gl.store(row_pointer(tensors.maxima, b, h, m), row_max, mask=inside)
     return 1.0 / row_sum
@@ -249,16 +276,39 @@ def _receive_queries(q: Cursor, OFFSET: gl.constexpr) -> tuple[Any, Any, Any]:
 
 
 @gluon.jit
-def _start_values(v: Cursor, pairs: gl.tensor, out: gl.tuple) -> Any:
+def _start_values(
+    cfg: "ForwardConfig", v: Cursor, packed: gl.tensor, out: gl.tuple
+) -> Any:
     rings.wait(v)
-    return scores.start_weighted_sums(pairs, rings.slots(v, v.buffers.parts), out)
+    values = rings.slots(v, v.buffers.parts)
+    if cfg.is_fp8:
+        return fp8.start_weighted_sums(packed, values, out)
+    else:
+        return scores.start_weighted_sums(packed, values, out)
+
+
+@gluon.jit
+def _pack(cfg: "ForwardConfig", weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    if cfg.is_fp8:
+        return fp8.pack_weights(weights)
+    else:
+        return scores.pack_pairs(weights, DTYPE)
+
+
+@gluon.jit
+def _empty_output(cfg: "ForwardConfig", v: Cursor) -> Any:
+    if cfg.is_fp8:
+        return (scores.zeros(cfg.v_columns, 8),)
+    else:
+        return scores.zeros_like_parts(v.buffers.parts)
 
 
 @gluon.jit
 def _attend(
     cfg: "ForwardConfig", call: Call, shared: Rings, OFFSET: gl.constexpr
 ) -> None:
-    LAYOUT: gl.constexpr = scores.mma_layout(cfg.step)
+    BITS: gl.constexpr = 8 * cfg.item_bytes
+    LAYOUT: gl.constexpr = scores.mma_layout(cfg.step, BITS)
     PER_QUERY: gl.constexpr = gl.SliceLayout(1, LAYOUT)
     PER_KEY: gl.constexpr = gl.SliceLayout(0, LAYOUT)
     DTYPE: gl.constexpr = shared.q.buffers.parts[0].dtype
@@ -271,8 +321,8 @@ def _attend(
     )
     turn = rings.producer(shared.turns) if OFFSET == 0 else rings.consumer(shared.turns)
 
-    out = scores.zeros_like_parts(v.buffers.parts)
-    pairs = scores.pack_pairs(scores.zeros(cfg.step), DTYPE)
+    out = _empty_output(cfg, v)
+    packed = _pack(cfg, scores.zeros(cfg.step, BITS), DTYPE)
     row_max = gl.full([64], float("-inf"), gl.float32, PER_QUERY)
     row_sums = scores.zeros(8)
     # The tile before, whose output is complete after this one's first step.
@@ -281,18 +331,19 @@ def _attend(
     queries = _receive_queries(q, OFFSET)
     while queries[0] >= 0:
         rings.wait(k)
-        if cfg.warpgroups == 2:
+        if cfg.takes_turns:
             rings.wait(turn)
         own = [rows.slice(OFFSET, 64) for rows in rings.slots(q, q.buffers.parts)]
         products = scores.start_row_products(own, rings.slots(k, k.buffers.parts))  # 1
-        pending = _start_values(v, pairs, out)  # 2
+        pending = _start_values(cfg, v, packed, out)  # 2
         first_key, is_partial, is_last, keys = rings.read_record(k)
-        if cfg.warpgroups == 2:
+        if cfg.takes_turns:
             rings.signal(turn)
 
         m = scores.positions(queries[2], 64, PER_QUERY)[:, None]
         n = scores.positions(first_key, cfg.step, PER_KEY)[None, :]
-        indices = scores.mod_indices(cfg, tensors, queries[0], queries[1], m, n)
+        b = _input_batch(cfg, tensors, queries[0])
+        indices = scores.mod_indices(cfg, tensors, b, queries[1], m, n)
         tile = scores.finish_scores(
             cfg, call, products, PARTS, indices, (is_partial != 0) & cfg.has_mask_mod
         )[1]
@@ -304,6 +355,8 @@ def _attend(
         weights, decay, row_max, row_sums = _update_softmax(
             cfg, tile, row_max, row_sums
         )
+        if cfg.packs_early:
+            packed = _pack(cfg, weights, DTYPE)
         # Outside a branch, the assembler would move the wait to before the softmax. The
         # barrier makes the branches differ, so that it stays inside.
         if is_first:
@@ -311,12 +364,13 @@ def _attend(
             out = warpgroup_mma_wait(0, deps=pending)[:PARTS]
             rings.signal(v)
             _store_output(tensors, finished, out, factors)
-            out = scores.zeros_like_parts(v.buffers.parts)
+            out = _empty_output(cfg, v)
         else:
             out = warpgroup_mma_wait(0, deps=pending)[:PARTS]
             out = [_scale_rows(part, decay) for part in out]
             rings.signal(v)
-        pairs = scores.pack_pairs(weights, DTYPE)
+        if not cfg.packs_early:
+            packed = _pack(cfg, weights, DTYPE)
 
         k, v, turn = rings.advance(k), rings.advance(v), rings.advance(turn)
         is_first = is_last != 0
@@ -329,5 +383,5 @@ def _attend(
             )
             q = rings.advance(q)
             queries = _receive_queries(q, OFFSET)
-    out = warpgroup_mma_wait(0, deps=_start_values(v, pairs, out))[:PARTS]
+    out = warpgroup_mma_wait(0, deps=_start_values(cfg, v, packed, out))[:PARTS]
     _store_output(tensors, finished, out, factors)

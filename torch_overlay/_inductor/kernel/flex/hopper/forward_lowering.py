@@ -1,14 +1,18 @@
 """Lowers FlexAttention's forward to the warp-specialized kernel for Hopper."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
+
 import torch
-from torch._inductor.ir import FixedLayout, TensorBox
-from torch._inductor.kernel.flex.common import get_fwd_subgraph_outputs
-from torch._inductor.lowering import _full
+from torch._inductor.ir import ExternKernel, FixedLayout, Pointwise, TensorBox
+from torch._inductor.kernel.flex.common import freeze_irnodes, get_fwd_subgraph_outputs
+from torch._inductor.lowering import _full, empty_strided
 from torch.utils._sympy.functions import CeilDiv
 
+from . import fp8
 from .call import (
     block_tables,
     contiguous_copy,
@@ -18,9 +22,29 @@ from .call import (
     load_template,
 )
 from .config import forward_config
+from .split import count_splits, merge_splits
 
 
 _template = load_template("hopper_forward")
+
+
+def _transposed_values(value: TensorBox) -> TensorBox:
+    """See fp8.py. Places past the last key repeat it, and get a weight of 0."""
+    batch, heads, length, dim = value.get_size()
+    load = value.make_loader()
+
+    def inner_fn(index: Sequence[sympy.Expr]) -> Any:
+        b, h, column, place = index
+        return load([b, h, sympy.Min(fp8.key_at(place), length - 1), column])
+
+    places = CeilDiv(length, fp8.KEYS_IN_ORDER) * fp8.KEYS_IN_ORDER
+    transposed = Pointwise.create(
+        device=value.get_device(),
+        dtype=value.get_dtype(),
+        inner_fn=inner_fn,
+        ranges=[batch, heads, dim, places],
+    )
+    return freeze_irnodes(ExternKernel.require_contiguous(transposed))
 
 
 def lower_hopper_forward(
@@ -36,18 +60,31 @@ def lower_hopper_forward(
     config = forward_config(
         call.problem(kv_tables), options["OUTPUT_LOGSUMEXP"], options["OUTPUT_MAX"]
     )
+    splits, out_layout = count_splits(call, config), layout
     batch, heads, length, _ = call.query.get_size()
-    tiles = batch * heads * CeilDiv(length, config.tile)
-    qkv = map(for_tma, (call.query, call.key, call.value))
+    if splits > 1:
+        config = dataclasses.replace(config, splits=splits, stores_lse=True)
+        rows, device = [splits * batch, heads, length], layout.device
+        out_layout = FixedLayout(device, torch.float32, [*rows, layout.size[3]])
+        row_outputs = tuple(
+            empty_strided(rows, None, dtype=torch.float32, device=device)
+            for _ in row_outputs
+        )
+    tiles = splits * batch * heads * CeilDiv(length, config.tile)
+    steps = CeilDiv(call.key.get_size()[2], splits * config.step)
+    value = _transposed_values(call.value) if config.is_fp8 else for_tma(call.value)
+    qkv = for_tma(call.query), for_tma(call.key), value
     counter = contiguous_copy(_full(0, layout.device, torch.int32, [1]))
     out = _template.lower(
         input_nodes=[*qkv, *row_outputs, counter, *block_tables(kv_tables)],
-        layout=layout,
+        layout=out_layout,
         subgraphs=list(call.mods),
         mutated_inputs=[*row_outputs, counter],
-        **launch_options(config, tiles, CeilDiv(call.key.get_size()[2], config.step)),
+        **launch_options(config, tiles, steps),
     )
     # From these Inductor learns which symbols the kernel uses.
     out.data.data.subgraph_inps = list(captures)
     out.data.data.subgraph_outs = get_fwd_subgraph_outputs(*call.mods)
-    return out, *row_outputs
+    return (
+        merge_splits(out, *row_outputs, layout) if splits > 1 else (out, *row_outputs)
+    )

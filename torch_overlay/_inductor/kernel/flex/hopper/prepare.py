@@ -1,9 +1,9 @@
 """What the backward needs first, in one launch: each query's statistics, and its counters."""
 
 from torch._inductor.runtime.gluon_compat import gl, gluon
+from torch._inductor.runtime.template_tensor import row_pointer, Tensor
 
 from .scores import LOG2_E
-from .tensors import row_pointer, Tensor
 
 
 @gluon.jit

@@ -34,6 +34,26 @@ def split_pair(pair: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
+def round_four(a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor) -> gl.tensor:
+    # As round_pair, for float8.
+    CODE: gl.constexpr = (
+        "{ .reg .b16 x, y; cvt.rn.satfinite.e4m3x2.f32 x, $2, $1; "
+        "cvt.rn.satfinite.e4m3x2.f32 y, $4, $3; mov.b32 $0, {x, y}; }"
+    )
+    return gl.inline_asm_elementwise(
+        CODE, "=r,r,r,r,r", [a, b, c, d], gl.int32, True, 1
+    )
+
+
+@gluon.jit
+def split_four(repeated: gl.tensor) -> gl.tensor:
+    # Each word stands four times in a row, and gives those places its bytes.
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r,r,r,r", [repeated], gl.float8e4nv, True, 4
+    )
+
+
+@gluon.jit
 def widen_pair(pair: gl.tensor, DTYPE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     # Not pure, or the float32 values would live on beside the pair.
     CODE: gl.constexpr = (

@@ -31,13 +31,14 @@ class Call(NamedTuple):
 
 
 @gluon.constexpr_function
-def mma_layout(width: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+def mma_layout(width: int, bits: int = 16) -> Any:
+    """For the result of a matmul whose operands have ``bits``."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
 
 
 @gluon.jit
-def zeros(WIDTH: gl.constexpr) -> gl.tensor:
-    return gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH))
+def zeros(WIDTH: gl.constexpr, BITS: gl.constexpr = 16) -> gl.tensor:
+    return gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH, BITS))
 
 
 @gluon.jit
@@ -48,7 +49,7 @@ def zeros_like_parts(buffers: gl.tuple) -> Any:
 @gluon.jit
 def start_row_products(a: gl.tuple, b: gl.tuple) -> Any:
     """Starts a @ b.T. Each part of the head is one group of instructions to wait for."""
-    product = zeros(b[0].shape[0])
+    product = zeros(b[0].shape[0], b[0].dtype.primitive_bitwidth)
     for i in gl.static_range(len(a)):
         product = warpgroup_mma(
             a[i], b[i].permute((1, 0)), product, use_acc=i > 0, is_async=True

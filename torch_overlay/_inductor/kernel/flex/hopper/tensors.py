@@ -1,33 +1,12 @@
 """Tensors in global memory, and moving their rows in and out."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch._inductor.runtime import gluon_helpers
 from torch._inductor.runtime.gluon_compat import gl, gluon, tma
+from torch._inductor.runtime.template_tensor import row_pointer, Tensor
 
 from . import config
-
-
-class Tensor(NamedTuple):
-    """The first three dimensions are batch, head and row."""
-
-    pointer: Any
-    size: Any
-    stride: Any
-
-
-@gluon.jit
-def tensor(pointer: gl.tensor, sizes: gl.tuple, strides: gl.tuple) -> Tensor:
-    return Tensor(
-        pointer,
-        [gl.cast(size, gl.int32) for size in sizes],
-        [gl.cast(stride, gl.int64) for stride in strides],
-    )
-
-
-@gluon.jit
-def row_pointer(x: Tensor, b: gl.tensor, h: gl.tensor, row: gl.tensor) -> gl.tensor:
-    return x.pointer + b * x.stride[0] + h * x.stride[1] + row * x.stride[2]
 
 
 @gluon.constexpr_function
@@ -38,7 +17,7 @@ def shared_layout(width: int, bits: int = 16, rank: int = 2) -> Any:
 @gluon.jit
 def _tma_stride(x: Tensor, DIM: gl.constexpr) -> gl.tensor:
     # A dimension of one element can have any stride, but TMA wants an aligned one.
-    return gl.where(x.size[DIM] == 1, 8, x.stride[DIM])
+    return gl.where(x.size[DIM] == 1, 16, x.stride[DIM])
 
 
 @gluon.jit
@@ -69,9 +48,8 @@ def describe_parts(x: Tensor, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Any:
 def _make_buffer(descriptor: tma.tensor_descriptor, SLOTS: gl.constexpr) -> Any:
     ROWS: gl.constexpr = descriptor.block_type.shape[2]
     WIDTH: gl.constexpr = descriptor.block_type.shape[3]
-    return gl.allocate_shared_memory(
-        descriptor.dtype, [SLOTS, ROWS, WIDTH], shared_layout(WIDTH)
-    )
+    LAYOUT: gl.constexpr = shared_layout(WIDTH, descriptor.dtype.primitive_bitwidth)
+    return gl.allocate_shared_memory(descriptor.dtype, [SLOTS, ROWS, WIDTH], LAYOUT)
 
 
 @gluon.jit
@@ -87,10 +65,11 @@ def load_rows(
     h: gl.tensor,
     first_row: gl.tensor,
     barrier: gl.shared_memory_descriptor,
+    first_column: gl.tensor = 0,
 ) -> None:
     for i in gl.static_range(len(parts)):
         target = parts[i].reshape(descriptors[i].block_type.shape)
-        corner = [b, h, first_row, i * parts[0].shape[1]]
+        corner = [b, h, first_row, first_column + i * parts[0].shape[1]]
         gluon_helpers.tma_load(descriptors[i], corner, barrier, target)
 
 

@@ -8,9 +8,9 @@ run for its lifetime ends, so that a kernel of higher priority, such as a collec
 from typing import Any, NamedTuple
 
 from torch._inductor.runtime.gluon_compat import gl, gluon
+from torch._inductor.runtime.template_tensor import row_pointer, Tensor
 
 from .config import Config
-from .tensors import row_pointer, Tensor
 
 
 class Tables(NamedTuple):
