@@ -101,7 +101,8 @@ def measure(case: Case, columns: dict[str, Column], rounds: int) -> dict[str, fl
     names = [name for name, column in columns.items() if case in column.facts]
     ours = columns["Patched"].facts[case]["sample"]
     allowed = LARGEST_DIFFERENCE["fp8" if case.mode == "forward-fp8" else "bf16"]
-    for name in names:
+    # Each kernel drops other pairs.
+    for name in [] if case.mask == "dropout" else names:
         distance = math.dist(ours, columns[name].facts[case]["sample"])
         if not distance <= allowed * math.hypot(*ours):
             print(f"WARNING: {name} and Patched DISAGREE on {case}", flush=True)

@@ -26,6 +26,9 @@ SHAPES = {
     "128-long": Shape(24, 24, 16384, 128, 128, batch=1),
     "192/128": Shape(16, 16, 8192, 192, 128),
     "256": Shape(16, 8, 8192, 256, 256),
+    "64-t5": Shape(12, 12, 2048, 64, 64, batch=8),
+    "64-pair": Shape(8, 8, 1024, 64, 64, batch=16),
+    "128-short": Shape(16, 16, 4096, 128, 128, batch=1),
     "chunk": Shape(32, 8, 32768, 128, 128, batch=1, queries=256),
     "decode": Shape(32, 8, 8192, 128, 128, batch=32, queries=1),
     "decode-long": Shape(32, 8, 131072, 128, 128, batch=1, queries=1),
@@ -42,10 +45,12 @@ WINDOWS = {"window": 1024, "window-sinks": 128}
 # The mean of the logarithm of a packed document's length.
 DOCUMENTS = {"documents": 7, "short-documents": 5.5}
 PAGES = {"paged-128": 128, "paged-16": 16}
-# ALiBi and soft-capping are causal, with a score_mod.
+UNMASKED = ("none", "learned-t5", "learned-pair")
+# ALiBi and soft-capping are causal, with a score_mod. So is dropout, without.
 MASKS = (
     *("causal", "window", "documents", "alibi", "soft-cap", "none"),
     *("short-documents", "window-sinks", "blocks-64", "neighbourhood"),
+    *("learned-alibi", "learned-t5", "learned-pair", "dropout"),
     *("ragged", *PAGES),
 )
 # `host` is `train`, timed with the host's share. `serve` replays a CUDA graph of the forward.
@@ -72,6 +77,10 @@ TABLE = [
     ("128", "causal", "deterministic"),
     ("128", "documents", "deterministic"),
     ("128", "causal", "forward"),
+    ("128-short", "learned-alibi", "train"),
+    ("64-t5", "learned-t5", "train"),
+    ("64-pair", "learned-pair", "train"),
+    *((shape, "dropout", "train") for shape in ("64", "128")),
 ]
 SERVING = [
     *(
@@ -98,6 +107,16 @@ SWEEP = [
     Case(SHAPES["128"]._replace(length=2**n, batch=max(1, 2**14 // 2**n)), "causal")
     for n in range(10, 18)
 ]
+
+
+def learned_shape(case: Case) -> tuple[int, ...] | None:
+    heads, length = case.shape.heads, case.shape.length
+    return {
+        "window-sinks": (heads,),
+        "learned-alibi": (heads,),
+        "learned-t5": (heads, 2 * length),
+        "learned-pair": (heads, length, length),
+    }.get(case.mask)
 
 
 def document_lengths(case: Case) -> list[list[int]]:

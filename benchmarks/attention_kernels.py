@@ -1,7 +1,9 @@
 """Each kernel of attention.py, given a case's mask in the way that suits it best."""
 
+import inspect
 import random
 from collections.abc import Callable
+from functools import partial
 
 from attention_cases import (
     Case,
@@ -11,6 +13,7 @@ from attention_cases import (
     request_lengths,
     SHAPES,
     TRAINING_MODES,
+    UNMASKED,
     WINDOWS,
 )
 
@@ -27,11 +30,13 @@ from torch.nn.attention.flex_attention import (
 )
 
 
-# Takes the query, key and value, and then the learned sinks if the case has them.
+# Takes the query, key and value, and then the learned tensor if the case has one.
 Attention = Callable[..., Tensor]
 Mod = Callable[..., Tensor]
 
 SOFT_CAP = 30.0
+DROPOUT = 0.1
+IS_PATCHED = "sinks" in inspect.signature(flex_attention).parameters
 
 
 def _neighbourhood(rows: int) -> Mod:
@@ -50,7 +55,7 @@ def _neighbourhood(rows: int) -> Mod:
 
 
 def mask_mod(case: Case) -> Mod | None:
-    if case.mask == "none":
+    if case.mask in UNMASKED:
         return None
     if queries := case.shape.queries:
         past = torch.tensor(request_lengths(case)).int().cuda() - queries
@@ -117,9 +122,22 @@ def block_mask(case: Case) -> BlockMask | None:
     )
 
 
+def _with_bias(kind: str, mask: BlockMask | None, *inputs: Tensor) -> Tensor:
+    q, k, v, table = inputs
+    length = k.size(2)
+    mod = {
+        "learned-alibi": lambda s, b, h, i, j: s + table[h] * (j - i),
+        "learned-t5": lambda s, b, h, i, j: s + table[h, j - i + length],
+        "learned-pair": lambda s, b, h, i, j: s + table[h, i, j],
+    }[kind]
+    return flex_attention(q, k, v, mod, mask)
+
+
 def _with_sinks(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, mask: BlockMask
 ) -> Tensor:
+    if IS_PATCHED:
+        return flex_attention(q, k, v, None, mask, enable_gqa=True, sinks=sinks)
     request = AuxRequest(lse=True)
     out, aux = flex_attention(q, k, v, None, mask, enable_gqa=True, return_aux=request)
     return (out * (aux.lse - sinks[:, None]).sigmoid()[..., None]).to(q.dtype)
@@ -140,7 +158,11 @@ def flex(case: Case) -> Attention:
     if case.mask == "window-sinks":
         compiled = torch.compile(_with_sinks, dynamic=False)
         return lambda *inputs: compiled(*inputs, mask)
+    if case.mask.startswith("learned"):
+        return partial(torch.compile(_with_bias, dynamic=False), case.mask, mask)
     compiled = torch.compile(flex_attention, dynamic=False)
+    if case.mask == "dropout":
+        return partial(compiled, block_mask=mask, enable_gqa=True, dropout_p=DROPOUT)
     if case.mask not in PAGES:
         return lambda q, k, v: compiled(q, k, v, mod, mask, enable_gqa=True)
     paged = _paged_cache(case).convert_logical_block_mask(mask)
@@ -158,16 +180,21 @@ def _needs_flex(case: Case) -> bool:
 
 def _sdpa(case: Case, backend: SDPBackend) -> Attention | None:
     """PyTorch gives these any other mask only as a dense bias, which skips nothing."""
-    if case.mask not in ("causal", "none") or case.mode == "deterministic":
+    masks = ("causal", "none", "dropout", "learned-pair")
+    if case.mask not in masks or case.mode == "deterministic":
         return None
+    if case.mask == "learned-pair" and backend == SDPBackend.FLASH_ATTENTION:
+        backend = SDPBackend.EFFICIENT_ATTENTION
     if case.shape.queries > 1 or _needs_flex(case):
         return None
-    is_causal = case.mask == "causal" and not case.shape.queries
+    is_causal = case.mask not in UNMASKED and not case.shape.queries
+    dropout_p = DROPOUT if case.mask == "dropout" else 0.0
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None = None) -> Tensor:
+        bias = None if table is None else table.bfloat16()[None]
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(
-                q, k, v, is_causal=is_causal, enable_gqa=True
+                q, k, v, bias, dropout_p, is_causal, enable_gqa=q.size(1) != k.size(1)
             )
 
     return attend
@@ -176,7 +203,8 @@ def _sdpa(case: Case, backend: SDPBackend) -> Attention | None:
 def flash_attention_4(case: Case) -> Attention | None:
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
-    if case.mask in ("alibi", "blocks-64", "neighbourhood") or _needs_flex(case):
+    others = ("alibi", "blocks-64", "neighbourhood", "learned", "dropout")
+    if case.mask.startswith(others) or _needs_flex(case):
         return None
     options: dict[str, object] = {
         "causal": case.mask != "none",

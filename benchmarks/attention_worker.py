@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
-from attention_cases import Case, Shape, SHAPES, TRAINING_MODES
+from attention_cases import Case, learned_shape, Shape, SHAPES, TRAINING_MODES
 from attention_kernels import Attention, KERNELS, useful_flops
 from triton.testing import do_bench
 
@@ -39,8 +39,8 @@ class Step:
             self.mode, ()
         ):
             self.inputs[i] = self.inputs[i].to(torch.float8_e4m3fn)
-        if case.mask == "window-sinks":
-            self.inputs.append(torch.rand(shape.heads, device="cuda"))
+        if learned := learned_shape(case):
+            self.inputs.append(0.01 * torch.rand(learned, device="cuda"))
         for x in self.inputs:
             x.requires_grad_(case.mode in TRAINING_MODES)
         torch.use_deterministic_algorithms(case.mode == "deterministic")

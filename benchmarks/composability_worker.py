@@ -4,8 +4,10 @@ Needs the project's root and examples/ on PYTHONPATH.
 """
 
 import argparse
+import dataclasses
 import faulthandler
 import importlib.util
+import inspect
 import itertools
 import json
 import logging
@@ -21,7 +23,9 @@ from unittest import mock
 from composability_cells import add_run_options, parse_cell, ranks_of, Result
 from data import Corpus, document_mask
 from model import CONFIGS, Model
-from torch_overlay.testing._internal.common_flex_attention import dense_attention
+from torch_overlay.testing._internal.common_flex_attention import (
+    dense_attention_with_lse,
+)
 from torch_overlay.testing._internal.common_ranks import run_on_ranks
 from trainer import Layout, Trainer
 
@@ -40,18 +44,22 @@ LEARNING_RATE = 1e-2
 # With the default, Adam would turn the rounding error of a tiny gradient into a full step.
 EPSILON = 1e-3
 TOLERANCE = 1e-4  # Of the largest entry of each gradient, and of the loss.
+HAS_SINKS = "sinks" in inspect.signature(flex.flex_attention).parameters
 
 
 def new_model() -> Model:
     torch.manual_seed(0)
-    return Model(CONFIGS["tiny"])
+    return Model(dataclasses.replace(CONFIGS["tiny"], sinks=HAS_SINKS))
 
 
 def reference_steps() -> list[dict[str, Any]]:
     """Of the unsharded eager model, with dense float64 attention for FlexAttention."""
 
-    def attend(q: Any, k: Any, v: Any, block_mask: Any) -> Any:
-        return dense_attention(q, k, v, block_mask).float()
+    def attend(q: Any, k: Any, v: Any, block_mask: Any, sinks: Any = None) -> Any:
+        out, lse = dense_attention_with_lse(q, k, v, block_mask)
+        if sinks is not None:
+            out = out * (lse - sinks[:, None]).sigmoid()[..., None]
+        return out.float()
 
     # Sentences are short enough for each row to hold several.
     sentences = Path(__file__).parents[1].joinpath("LICENSE").read_bytes().split(b".")

@@ -22,6 +22,7 @@ class Config:
     dtype: torch.dtype  # Of the matrix products. Parameters are kept in float32.
     chosen_experts: int = 2
     vocabulary: int = 256
+    sinks: bool = False  # Stock torch has none.
 
 
 CONFIGS = {
@@ -48,6 +49,7 @@ class LatentAttention(nn.Module):
         self.norm = nn.RMSNorm(c.latent_dim, eps=1e-6)
         self.expand = nn.Linear(c.latent_dim, c.heads * expanded, bias=False)
         self.out = nn.Linear(c.heads * c.value_dim, c.width, bias=False)
+        self.sinks = nn.Parameter(torch.randn(c.heads)) if c.sinks else None
 
     def forward(self, x: Tensor, rotation: Tensor, mask: BlockMask) -> Tensor:
         c = self.config
@@ -61,9 +63,10 @@ class LatentAttention(nn.Module):
             [k, rotate(k_rotary[:, :, None], rotation).expand_as(q_rotary)], -1
         )
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        options = {"sinks": self.sinks} if c.sinks else {}
         # A traced step compiles what is marked so, and runs the rest as it is.
         with torch.fx.traceback.annotate({"compile_with_inductor": {}}):
-            out = flex_attention(q, k, v, block_mask=mask)
+            out = flex_attention(q, k, v, block_mask=mask, **options)
         return self.out(out.transpose(1, 2).flatten(2))
 
 

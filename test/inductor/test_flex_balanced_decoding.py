@@ -143,6 +143,11 @@ class TestDecoding(TestCase):
             for value in (k[..., :256], v[..., :256]):
                 assert_near(attend(q, k, value), dense_attention(q, k, value))
 
+    def test_keys_that_are_a_slice_of_the_values(self, device):
+        q, _, v = inputs(device, 1, 1, 40, dim=448, value_dim=512)
+        with decoding_kernels_of(device):
+            assert_near(attend(q, v[..., :448], v), dense_attention(q, v[..., :448], v))
+
     def test_a_dynamic_batch_and_draft_with_gradients(self, device):
         compiled = torch.compile(flex_attention, dynamic=True)
         with (

@@ -99,15 +99,11 @@ class TestWithoutGpu(TestCase):
         kernels, log = self.choose(qkv)
         self.assertEqual(len(kernels), 1, log)
 
-    def test_a_learned_capture_keeps_the_triton_backward(self):
+    def test_a_learned_capture_takes_them_too(self):
         qkv = [x.requires_grad_() for x in large_inputs()]
-        for is_learned in (False, True):
-            bias = torch.zeros(2048, requires_grad=is_learned)
-            kernels, log = self.choose(
-                qkv, lambda s, b, h, i, j, bias=bias: s + bias[j]
-            )
-            self.assertEqual(len(kernels), 1 if is_learned else 3, log)
-        self.assertRegex(log, "backward takes the Triton kernel.*needs a gradient")
+        bias = torch.zeros(2048, requires_grad=True)
+        kernels, log = self.choose(qkv, lambda s, b, h, i, j: s + bias[j])
+        self.assertEqual(len(kernels), 3, log)
 
     def test_many_captures_keep_the_triton_backward(self):
         qkv = [x.requires_grad_() for x in large_inputs()]

@@ -80,12 +80,42 @@ class TestPagedCache(TestCase):
             lambda b, h, i, j: (j > 10) & (j < kv_len[b]),
             decay,
         )
-        assert_near(flex_attention(c.q[:2], *c.stored, score_mod, mask), expected)
+        if not score_mod_gets_slots:
+            slots.zero_()  # The mask has its own copy.
+        for attend in (flex_attention, torch.compile(flex_attention, backend="eager")):
+            assert_near(attend(c.q[:2], *c.stored, score_mod, mask), expected)
+
+    def test_converting_while_compiling(self, device):
+        c = Cache(device)
+        logical = c.logical()
+
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def attend(slots, kv_len):
+            mask = c.pages.convert_logical_block_mask(logical, slots, kv_len)
+            return flex_attention(c.q, *c.stored, c.pages.get_score_mod(None), mask)
+
+        slots, kv_len = c.tensor(1, 2, 0), c.tensor(5, 300, 129)
+        expected = dense_attention(
+            c.q, c.k[slots], c.v[slots], lambda b, h, i, j: j < kv_len[b]
+        )
+        assert_near(attend(slots, kv_len), expected)
+
+    def test_other_ways_to_name_slots(self, device):
+        c = Cache(device)
+        for slots in (
+            [1, 2],
+            slice(1, 3),
+            c.tensor(False, True, True),
+            torch.tensor([-2, 2]),
+        ):
+            mask = c.pages.convert_logical_block_mask(c.logical(batch=2), slots)
+            out = flex_attention(c.q[:2], *c.stored, block_mask=mask)
+            assert_near(out, dense_attention(c.q[:2], c.k[1:], c.v[1:]))
 
     def test_a_score_mod_alone_hides_other_and_erased_pages(self, device):
         c = Cache(device)
         c.pages.erase(c.tensor(1))
-        c.pages.convert_logical_block_mask(c.logical(), c.tensor(0, 1, 2))
+        c.pages.convert_logical_block_mask(c.logical(), c.tensor(2, 0, 1))
         stored = (x.expand(SLOTS, -1, -1, -1) for x in c.stored)
         out = flex_attention(c.q, *stored, c.pages.get_score_mod(None))
         assert_near(out, dense_attention(c.q, c.k, c.v, lambda b, h, i, j: b != 1))

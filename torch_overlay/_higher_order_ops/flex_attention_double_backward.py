@@ -63,8 +63,19 @@ class _AsIfComputedBy(torch.autograd.Function):
         return None, None, *_vjp(ctx.function, saved_values(ctx), cotangents)
 
 
+def plain_softmax(
+    scores: Tensor, captures: Sequence[Any] = ()
+) -> tuple[Tensor, Tensor]:
+    """The weights and the natural logsumexp, with no NaN in any derivative of an empty row."""
+    empty = scores.isneginf().all(dim=-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)
+    logsumexp = scores.logsumexp(dim=-1).masked_fill(empty.squeeze(-1), -math.inf)
+    return scores.softmax(dim=-1).masked_fill(empty, 0), logsumexp
+
+
 def _dense_attention(
     modified_scores: Callable[..., tuple[Tensor, Tensor]],
+    softmax: Callable[..., tuple[Tensor, Tensor]],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -79,10 +90,7 @@ def _dense_attention(
         raw_scores.register_hook(
             lambda grad: None if grad is None else grad.masked_fill(hidden, 0)
         )
-    empty = hidden.all(dim=-1, keepdim=True)
-    scores = scores.masked_fill(hidden, -math.inf).masked_fill(empty, 0)
-    weights = scores.softmax(dim=-1).masked_fill(empty, 0)
-    logsumexp = scores.logsumexp(dim=-1).masked_fill(empty.squeeze(-1), -math.inf)
+    weights, logsumexp = softmax(scores.masked_fill(hidden, -math.inf), captures)
     return weights @ value.to(weights.dtype), logsumexp
 
 
@@ -92,13 +100,14 @@ def differentiable_gradients(
     grad_out: Tensor,
     grad_logsumexp: Tensor | None,
     modified_scores: Callable[..., tuple[Tensor, Tensor]],
+    softmax: Callable[..., tuple[Tensor, Tensor]] = plain_softmax,
 ) -> tuple[Tensor | None, ...]:
     """Links ``grads`` to ``inputs``: the query, key, value and score_mod's captures.
 
     ``grad_logsumexp`` is that of the natural logsumexp. ``modified_scores(query, key,
     captures)`` gives the scores before and after score_mod and the mask.
     """
-    attention = functools.partial(_dense_attention, modified_scores)
+    attention = functools.partial(_dense_attention, modified_scores, softmax)
 
     def dense_gradients(*args: Any) -> list[Tensor | None]:
         return _vjp(attention, args[2:], args[:2])

@@ -16,6 +16,8 @@ from torch._inductor.virtualized import V
 class ModuleTemplateKernel(TritonTemplateKernel):
     """Offers ``tensor`` and ``global_constants`` in place of ``load_input`` and ``store_output``."""
 
+    grid_fn: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._register_extra_template_env_fns(

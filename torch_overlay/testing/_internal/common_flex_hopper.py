@@ -24,7 +24,7 @@ def every_problem() -> Iterator[config.Problem]:
     dims, blocks = range(8, config.LARGEST_HEAD + 1, 8), (64, 128)
     for qk, v, *sizes in itertools.product(dims, dims, blocks, blocks):
         yield config.Problem(
-            132, qk, v, 1.0, 2, True, False, True, *sizes, False, False
+            132, qk, v, 1.0, 2, True, False, True, *sizes, False, False, False, None
         )
 
 

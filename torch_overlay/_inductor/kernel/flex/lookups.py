@@ -48,6 +48,24 @@ def _either(graph: fx.Graph, flags: list[fx.Node | None]) -> fx.Node | None:
     return result
 
 
+def _bounds(index: Any, extents: dict[fx.Node, sympy.Expr]) -> tuple[Any, Any] | None:
+    """The lowest and highest value of a sum of the four indices and of numbers."""
+    if index in extents:
+        return 0, extents[index] - 1
+    value = index.meta.get("val") if isinstance(index, fx.Node) else index
+    if isinstance(value, (int, torch.SymInt)):
+        return 2 * tuple(convert_shape_to_inductor([value]))  # type: ignore[return-value]
+    is_sum = getattr(index, "target", None) in (aten.add.Tensor, aten.sub.Tensor)
+    if not is_sum or index.kwargs:
+        return None
+    left, right = (_bounds(arg, extents) for arg in index.args)
+    if left is None or right is None:
+        return None
+    if index.target is aten.sub.Tensor:
+        right = -right[1], -right[0]
+    return left[0] + right[0], left[1] + right[1]
+
+
 def _confine_indices(
     node: fx.Node, table: fx.Node, extents: dict[fx.Node, sympy.Expr]
 ) -> list[fx.Node | None]:
@@ -61,12 +79,18 @@ def _confine_indices(
     for dim, (index, size) in enumerate(zip(indices, sizes)):
         if index is None or index.meta["val"].ndim:
             continue
-        # Leaving a plain index alone lets Triton vectorize the load.
-        if index in extents and V.graph.sizevars.guard_or_false(extents[index] <= size):
+        low, high = map(sympy.sympify, _bounds(index, extents) or (-sympy.oo, sympy.oo))
+        holds = V.graph.sizevars.guard_or_false
+        is_inside = low.is_finite and holds(low >= -size) and holds(high < size)
+        # Leaving an index alone lets Triton vectorize the load, and share it among pairs.
+        if is_inside and holds(low >= 0):
             continue
         size = int(size) if size.is_number else size
         from_end = op(aten.add.Tensor, index, size)
         index = op(aten.where.self, op(aten.lt.Scalar, index, 0), from_end, index)
+        if is_inside:
+            indices[dim] = index
+            continue
         outside = _either(
             node.graph, [op(aten.lt.Scalar, index, 0), op(aten.ge.Scalar, index, size)]
         )

@@ -34,6 +34,7 @@ class Problem:
     # Whether the values are laid out as the keys' first columns would be.
     may_share_rows: bool
     has_fp8_cache: bool
+    has_sinks: bool
     stores_lse: bool
     stores_max: bool
 
@@ -72,7 +73,7 @@ def split_columns(dim: int) -> tuple[int, int]:
 
 def is_latent(qk_dim: int, v_dim: int) -> bool:
     """Whether the values could be the main part of a wide key."""
-    return qk_dim > _LARGEST_PLAIN_HEAD and split_columns(qk_dim)[0] == v_dim
+    return qk_dim > _LARGEST_PLAIN_HEAD and split_columns(qk_dim)[0] == v_dim <= qk_dim
 
 
 def registers(tiles: Tiles) -> int:

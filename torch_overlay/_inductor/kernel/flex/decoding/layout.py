@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from torch._inductor.kernel.flex.module_extras import count_sink
 from torch._inductor.runtime.gluon_compat import tl, triton
 from torch._inductor.runtime.template_tensor import row_pointer, Tensor
 
@@ -17,6 +18,7 @@ class Results(NamedTuple):
     pieces: Tensor
     # [units * tiles, 2]: the program that starts a unit, and how many others finish it.
     records: Tensor
+    sinks: Any
 
 
 class Softmax(NamedTuple):
@@ -108,17 +110,22 @@ def store_rows(
     softmax: Softmax,
     first_column: tl.tensor = 0,
 ) -> None:
+    highest, total, decay = softmax.maximum, softmax.total, 1.0
+    if cfg.has_sinks:
+        highest, total, decay = count_sink(
+            highest, total, tl.load(results.sinks + rows.h)
+        )
     # A row that sees no key gets zeros, and a logsumexp of minus infinity.
-    total = tl.where(softmax.total == 0.0, 1.0, softmax.total)
+    total = tl.where(total == 0.0, 1.0, total)
     columns = first_column + tl.arange(0, softmax.out.shape[1])[None, :]
     starts = row_pointer(results.out, rows.b, rows.h, rows.m)[:, None]
     tl.store(
         starts + columns * results.out.stride[3],
-        softmax.out * (1.0 / total)[:, None],
+        softmax.out * (decay / total)[:, None],
         rows.inside[:, None] & (columns < cfg.v_dim),
     )
     if cfg.stores_lse:
-        lse = softmax.maximum + tl.log2(total)
+        lse = highest + tl.log2(total)
         tl.store(row_pointer(results.lse, rows.b, rows.h, rows.m), lse, rows.inside)
     if cfg.stores_max:
         maxima = row_pointer(results.maxima, rows.b, rows.h, rows.m)

@@ -12,6 +12,7 @@ from torch._inductor import config as inductor_config
 from torch._inductor.codegen.module_template import ModuleTemplate
 from torch._inductor.ir import ComputedBuffer, FixedLayout, Subgraph, TensorBox
 from torch._inductor.kernel.flex.call_facts import (
+    extra_inputs,
     hides_nothing,
     is_deterministic,
     NEUTRAL_OPTIONS,
@@ -92,7 +93,7 @@ class DecodingCall:
     query: TensorBox
     key: TensorBox
     value: TensorBox
-    tables: tuple[TensorBox | None, ...]
+    tables: tuple[TensorBox, TensorBox, TensorBox | None, TensorBox | None]
     block_size: tuple[Any, Any]
     scale: float
     graphs: tuple[Subgraph, Subgraph]
@@ -108,9 +109,7 @@ def _objection(call: DecodingCall) -> str | None:
     options = [name for name in call.kernel_options if not name.startswith("bwd_")]
     if not inductor_config.flex_attention_balanced_decoding:
         return "torch._inductor.config.flex_attention_balanced_decoding is off"
-    if gpu_of(query.get_device()) is None:
-        return "it needs an NVIDIA GPU of compute capability 8.0 or more"
-    if others := sorted(set(options) - NEUTRAL_OPTIONS):
+    if others := sorted(set(options) - NEUTRAL_OPTIONS - {"SINKS"}):
         return f"kernel_options has {others}, which are for the other kernels"
     if not all(dtype.is_floating_point and dtype.itemsize <= 4 for dtype in dtypes):
         return f"it does not take {dtypes}"
@@ -147,6 +146,7 @@ def _problem(call: DecodingCall, key: TensorBox, value: TensorBox) -> Problem:
         and key.get_dtype() == value.get_dtype()
         and key.get_stride()[2:] == value.get_stride()[2:],
         has_fp8_cache=key.get_dtype().itemsize == value.get_dtype().itemsize == 1,
+        has_sinks="SINKS" in call.kernel_options,
         stores_lse=call.kernel_options["OUTPUT_LOGSUMEXP"],
         stores_max=call.kernel_options["OUTPUT_MAX"],
     )
@@ -266,7 +266,8 @@ def _merge(
     at_once, warp_rows, columns = merged_shape(config, hint(rows), pieces)
     parts = CeilDiv(rows, warp_rows) * (config.v_columns // columns)
     _merge_template.lower(
-        input_nodes=results,
+        input_nodes=[*results, *extra_inputs(call.kernel_options)],
+        HAS_SINKS=config.has_sinks,
         layout=_no_output(call),
         mutated_inputs=results[:3],
         call_sizes=[results[4].get_size()[0], parts],
@@ -303,12 +304,13 @@ def lower_chunk(call: DecodingCall) -> tuple[TensorBox, ...] | None:
 
 
 def _lower(call: DecodingCall) -> tuple[TensorBox, ...] | None:
+    if (gpu := gpu_of(call.query.get_device())) is None:
+        return None
     if objection := _objection(call):
         log.info(
             "FlexAttention does not take the balanced decoding kernel: %s", objection
         )
         return None
-    gpu = gpu_of(call.query.get_device())
     qkv = freeze_irnodes(maybe_realize([call.query, call.key, call.value]))
     call = dataclasses.replace(call, query=qkv[0])
     problem = _problem(call, *qkv[1:])
@@ -324,7 +326,13 @@ def _lower(call: DecodingCall) -> tuple[TensorBox, ...] | None:
     captures = freeze_irnodes(maybe_realize(list(call.captures)))
 
     kernel = _attend_template.lower(
-        input_nodes=[*qkv, *freeze_irnodes(maybe_realize(list(tables))), *results],
+        input_nodes=[
+            *qkv,
+            *freeze_irnodes(maybe_realize(list(tables))),
+            *results,
+            *extra_inputs(call.kernel_options),
+        ],
+        HAS_SINKS=config.has_sinks,
         layout=_no_output(call),
         subgraphs=list(call.mods),
         mutated_inputs=results,

@@ -49,6 +49,7 @@ class Tensors(NamedTuple):
     counter: Any
     states: Any  # of each step's rows of dq_sum. The tiles' progress follows them.
     tables: tiles.Tables
+    codes: Any  # for dropout
 
 
 class Rings(NamedTuple):
@@ -247,11 +248,14 @@ def _step(
     lse = rings.slot(queries, streamed.lse).load(PER_QUERY)[None, :]
     p = gl.exp2(tile * scores.to_base_2(cfg) - lse)
     p_pairs = scores.pack_pairs(p, DTYPE)
+    kept_pairs = p_pairs
+    if cfg.dropout is not None:
+        kept_pairs = scores.pack_pairs(scores.drop(cfg, tensors, p, indices), DTYPE)
     if role.finds_dk and not EARLY_DP:
         dp = _start_held_products(role, keys, keys.buffers.v, queries, streamed.do)  # 2
     if EARLY_DV:
         dv = scores.start_weighted_sums(
-            p_pairs, rings.slots(queries, streamed.do), dv
+            kept_pairs, rings.slots(queries, streamed.do), dv
         )  # 3
 
     if role.finds_dk:
@@ -260,7 +264,11 @@ def _step(
         if cfg.lean and role.finds_dv:
             p = _widen_pairs(p_pairs, DTYPE, LAYOUT)
         delta = rings.slot(queries, streamed.delta).load(PER_QUERY)[None, :]
-        ds = p * (dp * 2.0**-cfg.p_shift - delta)
+        if cfg.dropout is None:
+            ds = p * (dp * cfg.dv_scale - delta)
+        else:
+            kept = _widen_pairs(kept_pairs, DTYPE, LAYOUT)
+            ds = p * (gl.where(kept != 0.0, dp, 0.0) * cfg.dv_scale - delta)
         if cfg.has_score_mod:
             call.add_captured_gradients(
                 call.args, products * cfg.scale, ds, indices, p != 0.0
@@ -275,7 +283,7 @@ def _step(
 
     if role.finds_dv and not EARLY_DV:
         dv = scores.start_weighted_sums(
-            p_pairs, rings.slots(queries, streamed.do), dv
+            kept_pairs, rings.slots(queries, streamed.do), dv
         )  # 3
     EARLY_DQ: gl.constexpr = cfg.early_dq and len(role.shares) > 0
     FREES_P: gl.constexpr = EARLY_DV and role.finds_dk and EARLY_DQ
@@ -353,7 +361,7 @@ def _differentiate(
         rings.signal(keys)
         if role.finds_dv:
             store_rows(
-                tensors.dv, b, kv_head, first_key, [x * 2.0**-cfg.p_shift for x in dv]
+                tensors.dv, b, kv_head, first_key, [x * cfg.dv_scale for x in dv]
             )
         if role.finds_dk and len(tensors.dk) > 0:
             store_rows(tensors.dk, b, kv_head, first_key, [x * cfg.scale for x in dk])

@@ -19,6 +19,8 @@ from .config import (
 # TMA adds to the sum of dQ in slabs of 64 rows of 128 bytes.
 SLAB_COLUMNS = 32
 _SLAB_BYTES = ROWS * SLAB_COLUMNS * 4
+# Through which a warpgroup's warps add up a learned tensor's gradient.
+_BYTES_FOR_SUMS = 4096
 # What a thread can spend on matmuls. Addresses and the mods need the rest.
 _MATMUL_REGISTERS = 208
 
@@ -59,6 +61,9 @@ class BackwardConfig(Config):
     ordered: bool
     # P is held times 2 ** p_shift. Under a scaled loss it counts even where float16 has zero.
     p_shift: int
+    # Undoes that, and scales up the weights that dropout keeps.
+    dv_scale: float
+    sums_across_warps: bool
 
 
 def _roles(tile: int, step: int, columns: int) -> list[Role]:
@@ -87,7 +92,9 @@ def backward_config(
     problem: Problem,
     is_half: bool,
     ordered: bool,
+    learns: bool = False,
 ) -> BackwardConfig:
+    """If score_mod ``learns`` a tensor, dS comes from unrounded weights: its terms cancel."""
     qk, v = padded_columns(problem.qk_dim), padded_columns(problem.v_dim)
 
     def fits_registers(gradients: int, step: int, float_tiles: float) -> bool:
@@ -96,12 +103,13 @@ def backward_config(
 
     # A warpgroup holds dK and dV for 64 keys if it can, and else one of them.
     holds_both = problem.kv_block % (2 * ROWS) == 0 and fits_registers(
-        qk + v, ROWS, 1.5
+        qk + v, ROWS, 2 if learns else 1.5
     )
     tile, gradients = (2 * ROWS, qk + v) if holds_both else (ROWS, max(qk, v))
-    is_long = problem.q_block % (2 * ROWS) == 0 and qk + v <= 128
+    is_long = problem.q_block % (2 * ROWS) == 0 and qk + v <= 128 and not learns
     step = 2 * ROWS if holds_both and is_long else ROWS
-    lean = problem.has_score_mod or not fits_registers(gradients, step, 2)
+    is_busy = bool(problem.has_score_mod or problem.dropout) and not learns
+    lean = is_busy or not fits_registers(gradients, step, 2)
 
     def shared_bytes(stages: int, key_slots: int, roles: list[Role]) -> int:
         rows = key_slots * tile + stages * step
@@ -111,13 +119,15 @@ def backward_config(
             rows * (qk + v) * problem.item_bytes + ds + statistics + slabs * _SLAB_BYTES
         )
 
-    stages, key_slots, roles = next(
-        (stages, key_slots, roles)
+    spare, stages, key_slots, roles = next(
+        (spare, stages, key_slots, roles)
+        for spare in (learns * _BYTES_FOR_SUMS, 0)
         for stages, key_slots in ((3, 2), (3, 1), (2, 2), (2, 1))
         for ring in ((2, 2), (1, 2))
         for roles in [[_with_ring(r, *ring) for r in _roles(tile, step, qk)]]
-        if shared_bytes(stages, key_slots, roles) <= shared_budget(1)
+        if shared_bytes(stages, key_slots, roles) <= shared_budget(1) - spare
     )
+    p_shift = 14 if is_half else 0
     return BackwardConfig(
         **shared_fields(problem, (qk, v), tile, step, holds_keys=True),
         stages=stages,
@@ -133,5 +143,7 @@ def backward_config(
         early_dv=lean or fits_registers(gradients, step, 2.5),
         early_dq=fits_registers(gradients, step, 2),
         ordered=ordered,
-        p_shift=14 if is_half else 0,
+        sums_across_warps=spare > 0,
+        p_shift=p_shift,
+        dv_scale=2.0**-p_shift * (problem.dropout[1] if problem.dropout else 1),
     )

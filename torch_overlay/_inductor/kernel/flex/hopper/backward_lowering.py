@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch._inductor.codegen.gluon_template import GluonTemplate
 from torch._inductor.ir import ExternKernel, FixedLayout, Pointwise, TensorBox
-from torch._inductor.kernel.flex.call_facts import is_deterministic
+from torch._inductor.kernel.flex.call_facts import extra_inputs, is_deterministic
 from torch._inductor.kernel.flex.common import (
     freeze_irnodes,
     infer_dense_strides,
@@ -44,11 +44,14 @@ _prepare_template = GluonTemplate(
 _template = load_template("hopper_backward")
 
 
-def _config(call: HopperCall, q_tables: Sequence[TensorBox | None]) -> BackwardConfig:
+def _config(
+    call: HopperCall, q_tables: Sequence[TensorBox | None], learns: bool
+) -> BackwardConfig:
     return backward_config(
         call.problem(q_tables),
         is_half=call.query.get_dtype() == torch.float16,
         ordered=is_deterministic(),
+        learns=learns,
     )
 
 
@@ -134,7 +137,7 @@ def lower_hopper_backward(
     ``captures`` are those of the score_mod, then those of the mask_mod.
     """
     call.check(is_backward=True)
-    config = _config(call, q_tables)
+    config = _config(call, q_tables, learns=bool(joint.mutated_grads))
     query, key, value = call.query, call.key, call.value
     device, dtype = query.get_device(), query.get_dtype()
     grad_out = for_tma(output_grads[0])
@@ -145,6 +148,13 @@ def lower_hopper_backward(
     tiles = batch * kv_heads * CeilDiv(kv_length, config.tile)
     _, heads, length, _ = query.get_size()
     steps = FloorDiv(heads, kv_heads) * CeilDiv(length, config.step)
+    if "DELTAS" in call.kernel_options:
+        delta = lowerings[aten.slice](
+            lowerings[aten.select](statistics, 2, 1), 2, 0, length
+        )
+        call.kernel_options["DELTAS"].append(
+            lowerings[aten.mul](delta, 2.0**config.p_shift)
+        )
     value_size = [*grad_key_layout.size[:3], value.get_size()[3]]
     value_strides = infer_dense_strides(value_size, value.get_stride())
     grad_value = empty_strided(value_size, value_strides, dtype=dtype, device=device)
@@ -156,11 +166,13 @@ def lower_hopper_backward(
             statistics,
             *written,
             *block_tables(q_tables),
+            *extra_inputs(call.kernel_options),
         ],
         layout=grad_key_layout,
         subgraphs=[*call.mods, joint.grad_input, joint.captured_grads_compute],
         mutated_inputs=[*written, *joint.mutated_grads],
         COUNTER_WORDS=_COUNTER_WORDS,
+        SUMS_ACROSS_WARPS=config.sums_across_warps,
         **launch_options(config, tiles, steps),
     )
     # From these Inductor learns which symbols the kernel uses.

@@ -73,6 +73,8 @@ def launch_options(
         "num_warps": 4,
         "max_registers": config.launch_registers,
         "STEP": config.step,
+        "HAS_SINKS": config.has_sinks,
+        "HAS_DROPOUT": config.dropout is not None,
         "RESIDENT": config.resident,
         "PROGRAMS": config.resident // config.multiprocessors,
         "LIFETIME": config.lifetime,
@@ -206,6 +208,8 @@ class HopperCall:
             )
 
     def problem(self, tables: Sequence[TensorBox | None]) -> Problem:
+        options = self.kernel_options
+        dropout = options.get("DROPOUT_THRESHOLD", 0), options.get("DROPOUT_SCALE", 1.0)
         return Problem(
             multiprocessors=self.multiprocessors,
             qk_dim=self.head_dims[0],
@@ -219,4 +223,6 @@ class HopperCall:
             kv_block=self.blocks[1],
             ragged_q=_is_ragged(self.query.get_size()[2], self.blocks[0]),
             ragged_kv=_is_ragged(self.key.get_size()[2], self.blocks[1]),
+            has_sinks="SINKS" in options,
+            dropout=dropout if "DROPOUT_KEYS" in options else None,
         )

@@ -37,6 +37,9 @@ class Problem:
     # Whether a tile or a step may reach past the end.
     ragged_q: bool
     ragged_kv: bool
+    has_sinks: bool
+    # With dropout, the threshold for a pair's codes, and the factor for the kept weights.
+    dropout: tuple[int, float] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,6 +194,6 @@ def forward_config(
         packs_early=not is_fp8
         and warpgroups == 2
         and v <= 128
-        and not problem.has_score_mod,
+        and not (problem.has_score_mod or problem.dropout),
         p_shift=8 if is_fp8 else 0,
     )

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 
 from torch._inductor import config
 from torch._inductor.ir import ComputedBuffer, Loops
-from torch._inductor.kernel.flex.call_facts import is_deterministic, NEUTRAL_OPTIONS
+from torch._inductor.kernel.flex.call_facts import (
+    EXTRA_OPTIONS,
+    is_deterministic,
+    NEUTRAL_OPTIONS,
+)
 from torch._inductor.virtualized import V
 from torch.utils._triton import get_triton_version
 
@@ -68,15 +72,15 @@ def _objection(call: HopperCall, gradients: Sequence[ComputedBuffer]) -> str | N
         return refusal
     if get_triton_version() not in _TRITON_RELEASES:
         return "it has not been tried with this release of Triton"
-    if options := sorted(call.kernel_options.keys() - NEUTRAL_OPTIONS):
+    if options := sorted(call.kernel_options.keys() - NEUTRAL_OPTIONS - EXTRA_OPTIONS):
         return f"kernel_options has {options}, which are for the Triton kernel"
     if too_small := _too_small(call):
         return too_small
     is_fp8 = call.value.get_dtype().itemsize == 1  # Its values are copied anyway.
     if not all(map(readable_by_tma, (call.query, call.key, call.value)[: 3 - is_fp8])):
         return "the query, key or value is not aligned to 16 bytes, or repeats its rows"
-    if len(gradients) > 1:
-        return "a captured tensor needs a gradient, which it finds less accurately"
+    if len(gradients) > 1 and min(call.head_dims) > 192:
+        return "heads this wide leave no shared memory to sum a captured tensor's gradient"
     if gradients and _count_captures(call) > _MAX_CAPTURES:
         return f"the mods capture over {_MAX_CAPTURES} tensors and sizes"
     if ops := _unknown_ops([*call.mods, *gradients]):

@@ -8,6 +8,7 @@ One warp loads. Each warpgroup attends for 64 of the queries, with two matmuls a
 
 from typing import Any, NamedTuple
 
+from torch._inductor.kernel.flex.module_extras import count_sink
 from torch._inductor.runtime import gluon_helpers
 from torch._inductor.runtime.gluon_compat import (
     fence_async_shared,
@@ -39,6 +40,8 @@ class Tensors(NamedTuple):
     maxima: Tensor
     counter: Any
     tables: tiles.Tables
+    sinks: Any
+    codes: Any  # for dropout
 
 
 class Buffers(NamedTuple):
@@ -246,17 +249,26 @@ def _store_statistics(
 ) -> gl.tensor:
     """Returns the factors of the output's rows."""
     row_sum = gl.convert_layout(gl.sum(row_sums, 1), row_max.type.layout)
-    # A row that sees no key gets zeros, and a logsumexp of minus infinity.
-    row_sum = gl.where(row_sum == 0.0, 1.0, row_sum)
     b, h, first_query = queries
     m = first_query + gl.arange(0, 64, row_max.type.layout)
     inside = m < tensors.q.size[2]
-    if cfg.stores_lse:
-        lse = row_max + gl.log2(row_sum) - cfg.p_shift
-        gl.store(row_pointer(tensors.lse, b, h, m), lse, mask=inside)
     if cfg.stores_max:
         gl.store(row_pointer(tensors.maxima, b, h, m), row_max, mask=inside)
-    return 1.0 / row_sum
+    factor = 2.0**-cfg.p_shift
+    row_sum *= factor
+    if cfg.has_sinks:
+        # Only the first split counts it.
+        sink = gl.load(tensors.sinks + h, b < tensors.q.size[0], float("-inf"))
+        row_max, row_sum, decay = count_sink(row_max, row_sum, sink)
+        factor *= decay
+    if cfg.dropout is not None:
+        factor *= cfg.dropout[1]
+    # A row that sees no key gets zeros, and a logsumexp of minus infinity.
+    row_sum = gl.where(row_sum == 0.0, 1.0, row_sum)
+    if cfg.stores_lse:
+        lse = row_max + gl.log2(row_sum)
+        gl.store(row_pointer(tensors.lse, b, h, m), lse, mask=inside)
+    return factor / row_sum
 
 
 @gluon.jit
@@ -355,6 +367,8 @@ def _attend(
         weights, decay, row_max, row_sums = _update_softmax(
             cfg, tile, row_max, row_sums
         )
+        if cfg.dropout is not None:
+            weights = scores.drop(cfg, tensors, weights, indices)
         if cfg.packs_early:
             packed = _pack(cfg, weights, DTYPE)
         # Outside a branch, the assembler would move the wait to before the softmax. The

@@ -8,6 +8,7 @@ import sympy
 
 import torch
 from torch._inductor.ir import ExternKernel, FixedLayout, Pointwise, TensorBox
+from torch._inductor.kernel.flex.call_facts import extra_inputs
 from torch._inductor.kernel.flex.common import freeze_irnodes, get_fwd_subgraph_outputs
 from torch._inductor.lowering import _full, empty_strided
 from torch.utils._sympy.functions import CeilDiv
@@ -76,7 +77,13 @@ def lower_hopper_forward(
     qkv = for_tma(call.query), for_tma(call.key), value
     counter = contiguous_copy(_full(0, layout.device, torch.int32, [1]))
     out = _template.lower(
-        input_nodes=[*qkv, *row_outputs, counter, *block_tables(kv_tables)],
+        input_nodes=[
+            *qkv,
+            *row_outputs,
+            counter,
+            *block_tables(kv_tables),
+            *extra_inputs(options),
+        ],
         layout=out_layout,
         subgraphs=list(call.mods),
         mutated_inputs=[*row_outputs, counter],

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from torch._inductor.kernel.flex.module_extras import is_kept
 from torch._inductor.runtime.gluon_compat import (
     gl,
     gluon,
@@ -119,6 +120,14 @@ def to_base_2(cfg: Config) -> float:
 @gluon.jit
 def hide(tile: gl.tensor, visible: gl.tensor) -> gl.tensor:
     return ptx.keep_if(tile, visible.to(gl.int32), gl.cast(float("-inf"), gl.float32))
+
+
+@gluon.jit
+def drop(
+    cfg: "Config", tensors: gl.tuple, tile: gl.tensor, indices: gl.tuple
+) -> gl.tensor:
+    """Zeroes the pairs that dropout drops. It does not scale the others."""
+    return gl.where(is_kept(tensors.codes, indices, cfg.dropout[0]), tile, 0.0)
 
 
 @gluon.jit
