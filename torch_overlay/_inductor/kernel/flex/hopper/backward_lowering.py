@@ -7,7 +7,7 @@ import sympy
 
 import torch
 from torch._inductor.codegen.gluon_template import GluonTemplate
-from torch._inductor.ir import ExternKernel, FixedLayout, Pointwise, TensorBox
+from torch._inductor.ir import ExternKernel, FixedLayout, Pointwise, Subgraph, TensorBox
 from torch._inductor.kernel.flex.call_facts import extra_inputs, is_deterministic
 from torch._inductor.kernel.flex.common import (
     freeze_irnodes,
@@ -23,6 +23,7 @@ from torch.utils._sympy.functions import CeilDiv, FloorDiv, ModularIndexing
 
 from .backward_config import backward_config, BackwardConfig
 from .call import block_tables, for_tma, HopperCall, launch_options, load_template
+from .diagonals import scatters_along_diagonals
 
 
 aten = torch.ops.aten
@@ -53,6 +54,15 @@ def _config(
         ordered=is_deterministic(),
         learns=learns,
     )
+
+
+def _scatter_add(config: BackwardConfig, joint_graph: Subgraph) -> str:
+    """The function that adds a tile to a captured tensor's gradient."""
+    if scatters_along_diagonals(joint_graph.graph_module.graph):
+        return "diagonals.scatter_add"
+    if config.sums_across_warps:
+        return "triton_helpers.scatter_add"
+    return "triton_helpers.scatter_add_within_warps"
 
 
 def _prepare(
@@ -129,6 +139,7 @@ def lower_hopper_backward(
     outputs: tuple[TensorBox, TensorBox],
     output_grads: tuple[TensorBox, TensorBox | None],
     q_tables: Sequence[TensorBox | None],
+    joint_graph: Subgraph,
     joint: Any,
     captures: Sequence[Any],
 ) -> tuple[Any, ...]:
@@ -172,7 +183,7 @@ def lower_hopper_backward(
         subgraphs=[*call.mods, joint.grad_input, joint.captured_grads_compute],
         mutated_inputs=[*written, *joint.mutated_grads],
         COUNTER_WORDS=_COUNTER_WORDS,
-        SUMS_ACROSS_WARPS=config.sums_across_warps,
+        SCATTER_ADD=_scatter_add(config, joint_graph),
         **launch_options(config, tiles, steps),
     )
     # From these Inductor learns which symbols the kernel uses.
