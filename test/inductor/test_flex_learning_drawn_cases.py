@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch._inductor.test_case import run_tests, TestCase
+from torch._inductor.utils import run_and_get_code
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     create_block_mask,
@@ -113,6 +114,20 @@ class TestLearning(TestCase):
                     dtype=dtype,
                 )
                 gradient_errors(run, qkv, table, mods, extras, case)
+
+    @parametrize("is_relative", [True, False])
+    def test_hopper_sums_only_true_diagonals(self, device, is_relative):
+        def score_mod(score, b, h, i, j):
+            return score + table[(j - i).abs() if is_relative else i + j]
+
+        qkv = make_qkv(device, 1, 1, 131, 16, kv_length=139, dtype=torch.half)
+        table = torch.rand(512, device=device, requires_grad=True)
+        mods = (lambda b, h, i, j: i + 100 >= j), score_mod
+        on_cpu = torch.device(device).type == "cpu"
+        run = partial(torch.compile(attend), "AUTO" if on_cpu else "HOPPER")
+        with emulated_hopper() if on_cpu else kernels_of(device):
+            _, code = run_and_get_code(gradient_errors, run, qkv, table, mods, {}, 0)
+        self.assertEqual("diagonals.scatter_add(" in "".join(code), is_relative)
 
 
 class TestOnDevice(TestCase):

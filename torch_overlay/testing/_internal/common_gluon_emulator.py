@@ -302,6 +302,10 @@ class _Language:
     def convert_layout(self, x: tl.tensor, layout: None) -> tl.tensor:
         return x
 
+    def split(self, x: tl.tensor) -> list[tl.tensor]:
+        # The interpreter's atomics misread the strided views that its split returns.
+        return [to_tensor(_plain(half).copy(), x.dtype) for half in tl.split(x)]
+
     def full_like(self, x: tl.tensor, value: Any) -> tl.tensor:
         return tl.full(x.shape, value, x.dtype)
 

@@ -56,15 +56,6 @@ def _config(
     )
 
 
-def _scatter_add(config: BackwardConfig, joint_graph: Subgraph) -> str:
-    """The function that adds a tile to a captured tensor's gradient."""
-    if scatters_along_diagonals(joint_graph.graph_module.graph):
-        return "diagonals.scatter_add"
-    if config.sums_across_warps:
-        return "triton_helpers.scatter_add"
-    return "triton_helpers.scatter_add_within_warps"
-
-
 def _prepare(
     call: HopperCall,
     config: BackwardConfig,
@@ -183,7 +174,8 @@ def lower_hopper_backward(
         subgraphs=[*call.mods, joint.grad_input, joint.captured_grads_compute],
         mutated_inputs=[*written, *joint.mutated_grads],
         COUNTER_WORDS=_COUNTER_WORDS,
-        SCATTER_ADD=_scatter_add(config, joint_graph),
+        SUMS_DIAGONALS=scatters_along_diagonals(joint_graph.graph_module.graph),
+        SUMS_ACROSS_WARPS=config.sums_across_warps,
         **launch_options(config, tiles, steps),
     )
     # From these Inductor learns which symbols the kernel uses.
