@@ -2,17 +2,19 @@
 
 import torch
 from torch._inductor.test_case import run_tests, TestCase
-from torch.nn.attention.flex_attention import (
-    flex_attention,
-)
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
-    assert_near,
     assert_near_with_grads,
     dense_attention,
     make_qkv,
 )
 from torch.testing._internal.common_flex_triton import kernels_of
+
+
+def ramp(j):
+    """Centred, since a row's rounding error counts with the mean."""
+    return (j - 64) / 128
 
 
 class TestModForms(TestCase):
@@ -25,11 +27,11 @@ class TestModForms(TestCase):
 
         def score_mod(score, b, h, i, j):
             score = score * torch.tensor([0.5, 2.0], device=device)[h]
-            return score + place[i] * place[j] + gate[h][j] + decay.exp()[h] * j / 128
+            return score + place[i] * place[j] + gate[h][j] + decay.exp()[h] * ramp(j)
 
         def meant(score, b, h, i, j):
             score = score * (0.5 + 1.5 * h)
-            return score + place[i] * place[j] + gate[h, j] + decay[h].exp() * j / 128
+            return score + place[i] * place[j] + gate[h, j] + decay[h].exp() * ramp(j)
 
         with kernels_of(device):
             for attend in (
@@ -56,10 +58,12 @@ class TestModForms(TestCase):
         def capped_at(cap):
             return lambda score, b, h, i, j: cap * torch.tanh(score / cap)
 
-        attend = torch.compile(flex_attention, backend="aot_eager", dynamic=True)
-        qkv = make_qkv(device, 1, 2, 32, requires_grad=False)
-        for score_mod in (capped_at(1.5), capped_at(0.5)):
-            assert_near(attend(*qkv, score_mod), dense_attention(*qkv, None, score_mod))
+        attend = torch.compile(flex_attention, fullgraph=True, dynamic=True)
+        qkv = make_qkv(device, 1, 2, 130, dtype=torch.half)
+        with kernels_of(device):
+            for score_mod in (capped_at(1.5), capped_at(0.5)):
+                expected = dense_attention(*qkv, None, score_mod)
+                assert_near_with_grads(attend(*qkv, score_mod), expected, qkv)
 
 
 instantiate_device_type_tests(TestModForms, globals(), only_for=("cpu", "cuda"))
