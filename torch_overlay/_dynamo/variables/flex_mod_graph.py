@@ -5,7 +5,11 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    free_unbacked_symbols,
+    guard_scalar,
+    statically_known_true,
+)
 
 
 if TYPE_CHECKING:
@@ -66,19 +70,32 @@ class _Mod:
         outer = self.tx.output.create_proxy(op, target, args, kwargs)
         return self.capture(wrap_fx_proxy(self.tx, outer).as_proxy())
 
+    def erase(self, node: fx.Node) -> None:
+        """Also erases the captured tensors that only ``node`` read."""
+        sources = node.all_input_nodes
+        self.graph.erase_node(node)
+        self.captures.pop(node, None)
+        for source in sources:
+            is_tensor = isinstance(_value(source), torch.Tensor)
+            if is_tensor and source in self.captures and not source.users:
+                self.erase(source)
+
     def specialize_floats(self) -> None:
-        for placeholder in list(self.captures):
-            if isinstance(_value(placeholder), torch.SymFloat):
-                number = guard_scalar(_value(placeholder))
-                for user in list(placeholder.users):
+        """Dynamo passes one as a capture, or as a captured tensor's ``item``."""
+        for node in list(self.graph.nodes):
+            value = _value(node)
+            if (
+                (node in self.captures or node.target == "item")
+                and isinstance(value, torch.SymFloat)
+                and not free_unbacked_symbols(value)
+            ):
+                numbers = {node: guard_scalar(value)}
+                for user in list(node.users):
                     user.args, user.kwargs = fx.node.map_arg(
                         (user.args, user.kwargs),
-                        lambda arg, old=placeholder, new=number: new
-                        if arg is old
-                        else arg,
+                        lambda arg, numbers=numbers: numbers.get(arg, arg),
                     )
-                self.graph.erase_node(placeholder)
-                del self.captures[placeholder]
+                self.erase(node)
 
     def join_lookups(self) -> None:
         """``table[h][j]`` becomes ``table[h, j]``."""
@@ -120,11 +137,7 @@ class _Mod:
                 node.replace_all_uses_with(
                     self.compute_outside(node.op, node.target, args, dict(kwargs))
                 )
-                self.graph.erase_node(node)
-                for source in sources:
-                    if not source.users and isinstance(_value(source), torch.Tensor):
-                        self.graph.erase_node(source)
-                        del self.captures[source]
+                self.erase(node)
 
     def separate_lookups(self) -> None:
         """Each lookup in a learned table gets its own gradient, and autograd adds them."""
