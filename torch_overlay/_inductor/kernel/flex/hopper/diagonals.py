@@ -112,11 +112,14 @@ def _with_lower_rows(x: gl.tuple) -> Any:
 
 
 @gluon.jit
-def scatter_add(pointer: gl.tensor, value: gl.tensor, mask: gl.tensor) -> None:
+def scatter_add(
+    base: gl.tensor, offset: gl.tensor, value: gl.tensor, mask: gl.tensor
+) -> None:
+    pointer = base + offset
     if pointer.numel == 64 * 64:
         value = gl.where(mask, value.to(gl.float32), 0.0)
         pointers, x = _registers(pointer), _registers(value)
         _add_blocks(pointers, _with_lower_rows(x), _with_lower_rows(x[16:]))
         _add_blocks(pointers[8:], x[8:9], x[24:25])
     else:
-        triton_helpers.scatter_add_within_warps(pointer, value, mask)
+        triton_helpers.scatter_add_within_warps(base, offset, value, mask)
