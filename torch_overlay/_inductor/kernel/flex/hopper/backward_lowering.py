@@ -176,7 +176,7 @@ def lower_hopper_backward(
         COUNTER_WORDS=_COUNTER_WORDS,
         SUMS_DIAGONALS=scatters_along_diagonals(joint_graph.graph_module.graph),
         SUMS_ACROSS_WARPS=config.sums_across_warps,
-        **launch_options(config, tiles, steps),
+        **launch_options(call, config, tiles, steps),
     )
     # From these Inductor learns which symbols the kernel uses.
     grad_key.data.data.subgraph_inps = list(captures)

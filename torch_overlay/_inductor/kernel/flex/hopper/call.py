@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 
 import torch
+from torch import fx
 from torch._inductor.codegen.gluon_template import GluonTemplate
 from torch._inductor.ir import (
     ComputedBuffer,
@@ -28,6 +29,8 @@ from torch._inductor.virtualized import V
 
 from .config import Config, LARGEST_HEAD, Problem, ROWS
 
+
+aten = torch.ops.aten
 
 _TRITON_TILE_OPTIONS = ("BLOCK_", "num_stages", "num_warps")
 _TMA_ALIGNMENT = 16
@@ -63,12 +66,23 @@ def load_template(name: str) -> GluonTemplate:
     return GluonTemplate(name=f"flex_{name}", grid=grid, source=source)
 
 
+def _only_looks_up(index: fx.Node) -> bool:
+    sums = aten.add.Tensor, aten.sub.Tensor
+    return bool(index.users) and all(
+        user.target is aten.index.Tensor or user.target in sums and _only_looks_up(user)
+        for user in index.users
+    )
+
+
 def launch_options(
-    config: Config, tiles: sympy.Expr, steps: sympy.Expr
+    call: "HopperCall", config: Config, tiles: sympy.Expr, steps: sympy.Expr
 ) -> dict[str, Any]:
     """For ``GluonTemplate.lower``."""
+    m, n = call.score_graph.graph_module.graph.find_nodes(op="placeholder")[3:5]
     return {
         "config": config,
+        # In 64 bits, a thread's lookups are constant offsets from one address.
+        "WIDE_SCORE_INDICES": _only_looks_up(m) and _only_looks_up(n),
         "call_sizes": [tiles, steps],
         "num_warps": 4,
         "max_registers": config.launch_registers,

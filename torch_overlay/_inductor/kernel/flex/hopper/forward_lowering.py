@@ -87,7 +87,7 @@ def lower_hopper_forward(
         layout=out_layout,
         subgraphs=list(call.mods),
         mutated_inputs=[*row_outputs, counter],
-        **launch_options(config, tiles, steps),
+        **launch_options(call, config, tiles, steps),
     )
     # From these Inductor learns which symbols the kernel uses.
     out.data.data.subgraph_inps = list(captures)
