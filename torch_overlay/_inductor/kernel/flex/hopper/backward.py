@@ -270,7 +270,7 @@ def _step(
             kept = _widen_pairs(kept_pairs, DTYPE, LAYOUT)
             ds = p * (gl.where(kept != 0.0, dp, 0.0) * cfg.dv_scale - delta)
         if cfg.has_score_mod:
-            if not cfg.early_dv:
+            if not cfg.lean and cfg.qk_columns + cfg.v_columns > 128:
                 # Or what the score_mod made of the indices would be kept, and spill.
                 again = first_query + ptx.opaque_zero(first_query)
                 m = scores.positions(again, cfg.step, PER_QUERY)[None, :]

@@ -134,9 +134,8 @@ def backward_config(
         **register_budget(2, 1, loader=24),
         resident=problem.multiprocessors,
         lifetime=lifetime(tile * step, 2 * (3 * qk + 2 * v)),
-        # Under a mask, the short tiles of many heads fill the end. An ordered tile waits
-        # less when the one before it has started long ago.
-        waves=8 if ordered else 6 if problem.has_mask_mod else 2,
+        # An ordered tile waits less when the one before it has started long ago.
+        waves=4 if ordered else 2,
         roles=(roles[0], roles[1]),
         key_slots=key_slots,
         lean=lean,

@@ -60,7 +60,7 @@ class Config(Problem):
     # The programs that fit the GPU at once, and the steps after which one gives up its place.
     resident: int
     lifetime: int
-    # Heads advance together in groups whose tiles fill the GPU this many times.
+    # Heads advance together in groups whose tiles fill the GPU up to this many times.
     waves: int
 
 
@@ -193,7 +193,7 @@ def forward_config(
         takes_turns=warpgroups == 2 and not is_fp8,
         packs_early=not is_fp8
         and warpgroups == 2
-        and v <= 128
+        and max(qk, v) <= 128
         and not (problem.has_score_mod or problem.dropout),
         p_shift=8 if is_fp8 else 0,
     )

@@ -90,12 +90,12 @@ def make_order(
 ) -> Order:
     """``length`` is that of the sequence that is held. ``alike`` heads stream the same rows.
 
-    With fewer heads together, the last one's longest tiles would start too late. With more, the
-    tiles that run at one time would share too little in the cache.
+    With more heads together, the tiles that run at one time would share too little in the cache.
     """
     tiles_per_head = gl.cdiv(length, cfg.tile)
-    together = gl.maximum(cfg.waves * cfg.resident // tiles_per_head, 1) * alike
-    return Order(heads, tiles_per_head, together)
+    most = gl.minimum(cfg.waves * cfg.resident // tiles_per_head, 2 * cfg.waves)
+    least = gl.maximum(cfg.resident // tiles_per_head, 1)
+    return Order(heads, tiles_per_head, gl.maximum(most, least) * alike)
 
 
 @gluon.jit
@@ -111,10 +111,11 @@ def draw_tile(
     if (spent <= lifetime) | ~has_successor:
         ticket = gl.atomic_add(counter, 1, sem="relaxed")
         if ticket < order.heads * order.tiles_per_head:
-            # Groups are counted from the end, so that the last is whole.
-            later = order.heads - 1 - ticket // order.tiles_per_head
-            end = order.heads - later // order.together * order.together
-            first = gl.maximum(end - order.together, 0)
+            # The last two groups are joined, or their longest tiles would start too late.
+            later = (order.heads - 1 - ticket // order.tiles_per_head) // order.together
+            end = order.heads - gl.where(later < 2, 0, later) * order.together
+            first = order.heads - (gl.maximum(later, 1) + 1) * order.together
+            first = gl.maximum(first, 0)
             together = end - first
             ticket -= first * order.tiles_per_head
             head, place = first + ticket % together, ticket // together
