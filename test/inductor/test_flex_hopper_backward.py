@@ -111,7 +111,7 @@ class TestWithoutGpu(TestCase):
         code = "".join(file.read_text().partition("@gluon.jit")[2] for file in files)
         self.assertIn("backward.run", code)
         digest = hashlib.sha256(code.encode()).hexdigest()[:16]
-        self.assertExpectedInline(digest, """25b0a448e505096d""")
+        self.assertExpectedInline(digest, """2fb522aa2401d1ff""")
 
     def test_unused_results_are_not_stored(self):
         q, k, v = inputs("cpu", 64, 256, requires_grad=False)

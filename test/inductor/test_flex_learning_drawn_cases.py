@@ -3,10 +3,11 @@
 import os
 import random
 from functools import partial
+from unittest import mock
 
 import torch
+from torch._inductor.kernel.flex.hopper import backward_lowering
 from torch._inductor.test_case import run_tests, TestCase
-from torch._inductor.utils import run_and_get_code
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     create_block_mask,
@@ -125,9 +126,13 @@ class TestLearning(TestCase):
         mods = (lambda b, h, i, j: i + 100 >= j), score_mod
         on_cpu = torch.device(device).type == "cpu"
         run = partial(torch.compile(attend), "AUTO" if on_cpu else "HOPPER")
-        with emulated_hopper() if on_cpu else kernels_of(device):
-            _, code = run_and_get_code(gradient_errors, run, qkv, table, mods, {}, 0)
-        self.assertEqual("diagonals.scatter_add(" in "".join(code), is_relative)
+        template = backward_lowering._template
+        with (
+            emulated_hopper() if on_cpu else kernels_of(device),
+            mock.patch.object(template, "lower", wraps=template.lower) as lower,
+        ):
+            gradient_errors(run, qkv, table, mods, {}, 0)
+        self.assertEqual(lower.call_args.kwargs["SUMS_DIAGONALS"], is_relative)
 
 
 class TestOnDevice(TestCase):

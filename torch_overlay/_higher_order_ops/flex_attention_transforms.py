@@ -56,7 +56,7 @@ def _merged_call(
         *(scale, options, captures, mask_captures),
     )
     leaves, spec = pytree.tree_flatten(arguments)
-    return _Call(spec, call.learned), leaves
+    return _Call(spec, call.learned), list(leaves)
 
 
 def _vmap(
@@ -76,10 +76,10 @@ def _vmap(
             x.size(1 if dim == 0 else 0) for x, dim in zip(tensors[:2], dims[1:3])
         ]
         batch = int(batches[0])
-        call, leaves = _merged_call(call, leaves, size, batch)
+        call, repeated = _merged_call(call, leaves, size, batch)
         merged = (_merged(x, dim, size, batch) for x, dim in zip(tensors, dims[1:]))
         results = [
-            x.unflatten(0, (size, batch)) for x in function(call, *merged, *leaves)
+            x.unflatten(0, (size, batch)) for x in function(call, *merged, *repeated)
         ]
         if count > 3 and batches[1] != batch:
             results[1:] = (x.sum(1, keepdim=True) for x in results[1:])

@@ -65,7 +65,7 @@ class _Mod:
         return placeholder
 
     def compute_outside(self, op: str, target: Any, args: Any, kwargs: Any) -> fx.Node:
-        from .builder import wrap_fx_proxy
+        from torch._dynamo.variables.builder import wrap_fx_proxy
 
         outer = self.tx.output.create_proxy(op, target, args, kwargs)
         return self.capture(wrap_fx_proxy(self.tx, outer).as_proxy())

@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch._higher_order_ops.flex_attention_extras import has_extras, NAMES
 from torch._inductor.ir import ExternKernel, Subgraph, TensorBox
+from torch._inductor.kernel.flex.common import freeze_irnodes
 from torch._inductor.lowering import lowerings, to_dtype
-
-from .common import freeze_irnodes
 
 
 aten = torch.ops.aten
@@ -55,7 +54,9 @@ def _take_out(
     return options | extras, captures[: -len(extras)]
 
 
-def pop_inputs(options: dict[str, Any], delta: TensorBox | None = None) -> list[TensorBox]:
+def pop_inputs(
+    options: dict[str, Any], delta: TensorBox | None = None
+) -> list[TensorBox]:
     """For the Triton templates, which take them after their other inputs."""
     options.pop("DELTAS", []).append(delta)
     if "SINKS" in options:
@@ -101,7 +102,8 @@ def in_backward(lowering: Callable[..., Any]) -> Callable[..., Any]:
         lowered, own = _take_out(tensors[0], options, captures)
         count = len(captures) - len(own)
         # The output and the logsumexp already count the sinks.
-        sinks, deltas = lowered.pop("SINKS", None), []
+        sinks = lowered.pop("SINKS", None)
+        deltas: list[TensorBox] = []
         *gradients, captured = lowering(
             *tensors,
             *(_without_last(graph, count) for graph in (score_mod, joint)),

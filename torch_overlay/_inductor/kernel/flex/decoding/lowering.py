@@ -29,6 +29,7 @@ from torch._inductor.lowering import empty_strided
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.select_algorithm import SymbolicGridFn
 from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.functions import CeilDiv, FloorDiv, Max, Min
 
 from .config import (
@@ -106,10 +107,10 @@ def _objection(call: DecodingCall) -> str | None:
     sizevars = V.graph.sizevars
     query, key, value = call.query, call.key, call.value
     dtypes = [x.get_dtype() for x in (query, key, value)]
-    options = [name for name in call.kernel_options if not name.startswith("bwd_")]
+    options = OrderedSet(x for x in call.kernel_options if not x.startswith("bwd_"))
     if not inductor_config.flex_attention_balanced_decoding:
         return "torch._inductor.config.flex_attention_balanced_decoding is off"
-    if others := sorted(set(options) - NEUTRAL_OPTIONS - {"SINKS"}):
+    if others := sorted(options - NEUTRAL_OPTIONS - OrderedSet(["SINKS"])):
         return f"kernel_options has {others}, which are for the other kernels"
     if not all(dtype.is_floating_point and dtype.itemsize <= 4 for dtype in dtypes):
         return f"it does not take {dtypes}"

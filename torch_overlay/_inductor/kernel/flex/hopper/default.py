@@ -80,7 +80,9 @@ def _objection(call: HopperCall, gradients: Sequence[ComputedBuffer]) -> str | N
     if not all(map(readable_by_tma, (call.query, call.key, call.value)[: 3 - is_fp8])):
         return "the query, key or value is not aligned to 16 bytes, or repeats its rows"
     if len(gradients) > 1 and min(call.head_dims) > 192:
-        return "heads this wide leave no shared memory to sum a captured tensor's gradient"
+        return (
+            "heads this wide leave no shared memory to sum a captured tensor's gradient"
+        )
     if gradients and _count_captures(call) > _MAX_CAPTURES:
         return f"the mods capture over {_MAX_CAPTURES} tensors and sizes"
     if ops := _unknown_ops([*call.mods, *gradients]):

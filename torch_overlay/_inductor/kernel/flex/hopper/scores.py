@@ -127,7 +127,8 @@ def drop(
     cfg: "Config", tensors: gl.tuple, tile: gl.tensor, indices: gl.tuple
 ) -> gl.tensor:
     """Zeroes the pairs that dropout drops. It does not scale the others."""
-    return gl.where(is_kept(tensors.codes, indices, cfg.dropout[0]), tile, 0.0)
+    THRESHOLD: gl.constexpr = cfg.dropout[0]  # type: ignore[index]
+    return gl.where(is_kept(tensors.codes, indices, THRESHOLD), tile, 0.0)
 
 
 @gluon.jit
