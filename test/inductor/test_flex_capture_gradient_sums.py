@@ -28,7 +28,7 @@ def learning(device, length):
     slope, temperature, gate = tables
 
     def score_mod(score, b, h, i, j):
-        return score * temperature[h, i] + slope[h] * (j - i) / length + gate[h, j]
+        return score * temperature[h, i] + slope[1 - h] * (j - i) / length + gate[h, j]
 
     return score_mod, tables
 

@@ -29,12 +29,12 @@ BATCH, HEADS, LONGEST = 2, 4, 640
 # A table's shape, and its indices for a pair.
 INDEXINGS = [
     ((HEADS, LONGEST), lambda b, h, i, j: (h, j)),
-    ((HEADS,), lambda b, h, i, j: (h,)),
+    ((HEADS // 2,), lambda b, h, i, j: (h // 2,)),
     ((HEADS, 2 * LONGEST), lambda b, h, i, j: (h, j - i + LONGEST)),
     ((BATCH, LONGEST), lambda b, h, i, j: (b, i)),
     ((LONGEST, LONGEST), lambda b, h, i, j: (i, j)),
     ((32,), lambda b, h, i, j: (((i - j).abs() // 8).clamp(max=31),)),
-    ((BATCH, HEADS), lambda b, h, i, j: (b, h)),
+    ((BATCH * HEADS,), lambda b, h, i, j: (b * HEADS + h,)),
 ]
 MASKS = [
     lambda b, h, i, j: i >= j,

@@ -5,6 +5,7 @@ from torch._inductor.test_case import run_tests, TestCase
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_flex_attention import (
+    assert_near,
     assert_near_with_grads,
     dense_attention,
     make_qkv,
@@ -64,6 +65,18 @@ class TestModForms(TestCase):
             for score_mod in (capped_at(1.5), capped_at(0.5)):
                 expected = dense_attention(*qkv, None, score_mod)
                 assert_near_with_grads(attend(*qkv, score_mod), expected, qkv)
+
+    def test_a_derived_value_may_be_changed_in_place(self, device):
+        weights = torch.rand(2, device=device, requires_grad=True)
+
+        def score_mod(score, b, h, i, j):
+            total = weights.sum()
+            total *= 2
+            return score * total
+
+        qkv = make_qkv(device, 1, 2, 32, requires_grad=False)
+        expected = dense_attention(*qkv, None, score_mod)
+        assert_near(flex_attention(*qkv, score_mod), expected)
 
 
 instantiate_device_type_tests(TestModForms, globals(), only_for=("cpu", "cuda"))

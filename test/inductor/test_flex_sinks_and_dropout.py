@@ -80,6 +80,20 @@ class TestSinksAndDropout(TestCase):
 
         self.check(device, run, **self.extras(device))
 
+    def test_eager_calls_in_a_row(self, device):
+        """They share the graphs that an uncompiled call makes."""
+        sinks = self.extras(device, "sinks")
+        for extras in ({}, sinks, *({"dropout_p": p} for p in (0.1, 0.2, 0.3))):
+            self.check(device, lambda f: f, **extras)
+        self.check(device, lambda f: f, **sinks, dropout_p=0.3)
+
+    def test_calls_in_one_graph_drop_other_pairs(self, device):
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def twice(*qkv):
+            return [flex_attention(*qkv, dropout_p=0.5) for _ in range(2)]
+
+        self.assertNotEqual(*twice(*make_qkv(device, 1, 2, 32)))
+
     def test_compiled_inference(self, device):
         qkv = make_qkv(device, 1, 2, 130, requires_grad=False)
         sinks = torch.tensor([3.0, -torch.inf], device=device, dtype=torch.bfloat16)

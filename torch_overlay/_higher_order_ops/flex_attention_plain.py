@@ -47,6 +47,13 @@ class _PlainLookups(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def autocast(x: Tensor) -> Tensor:
+    """What the operator's rule for autocast makes of a query, key or value."""
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
 def plain_attention(
     query: Tensor,
     key: Tensor,
@@ -65,9 +72,7 @@ def plain_attention(
     score_mod, options, captures = extras.capture_in_function(
         score_mod, options, captures
     )
-    if torch.is_autocast_enabled(device := query.device.type):
-        dtype = torch.get_autocast_dtype(device)
-        query, key, value = (x.to(dtype) for x in (query, key, value))
+    query, key, value = map(autocast, (query, key, value))
 
     def plain_score_mod(*args: Any) -> Tensor:
         with _PlainLookups():

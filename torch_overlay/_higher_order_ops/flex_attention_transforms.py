@@ -12,7 +12,7 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 from torch._C._functorch import TransformType
 from torch._higher_order_ops import flex_attention_extras as extras
-from torch._higher_order_ops.flex_attention_plain import plain_attention
+from torch._higher_order_ops.flex_attention_plain import autocast, plain_attention
 from torch._higher_order_ops.utils import save_values_for_backward, saved_values
 
 
@@ -176,7 +176,7 @@ class _Forward(torch.autograd.Function):
 
 def _transformed(interpreter: Any, *args: Any) -> tuple[Tensor, ...]:
     leaves, spec = pytree.tree_flatten(args[3:])
-    return _Forward.apply(_Call(spec), *args[:3], *leaves)
+    return _Forward.apply(_Call(spec), *map(autocast, args[:3]), *leaves)
 
 
 def register_transforms(operator: Any) -> None:

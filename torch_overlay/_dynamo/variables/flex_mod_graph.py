@@ -1,6 +1,7 @@
 """Rewrites the graph of a score_mod or mask_mod into forms that the kernels take."""
 
 import operator
+from collections.abc import Iterable, Sequence
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -80,15 +81,10 @@ class _Mod:
             if is_tensor and source in self.captures and not source.users:
                 self.erase(source)
 
-    def specialize_floats(self) -> None:
-        """Dynamo passes one as a capture, or as a captured tensor's ``item``."""
-        for node in list(self.graph.nodes):
+    def specialize_floats(self, nodes: Iterable[fx.Node]) -> None:
+        for node in list(nodes):
             value = _value(node)
-            if (
-                (node in self.captures or node.target == "item")
-                and isinstance(value, torch.SymFloat)
-                and not free_unbacked_symbols(value)
-            ):
+            if isinstance(value, torch.SymFloat) and not free_unbacked_symbols(value):
                 numbers = {node: guard_scalar(value)}
                 for user in list(node.users):
                     user.args, user.kwargs = fx.node.map_arg(
@@ -121,6 +117,7 @@ class _Mod:
                 # A larger result, such as an outer product, is better left unmade.
                 is_hoisted = (
                     _is_learned(node)
+                    and _value(node)._version == 0  # A capture must not be written to.
                     and not (_scalar_indices(node) and _value(node).ndim == 0)
                     and any(
                         getattr(_value(source), "ndim", 0)
@@ -155,11 +152,26 @@ def normalize(
 ) -> tuple[fx.Proxy, ...]:
     """Changes ``module``, and returns its new captures."""
     mod = _Mod(tx, module.graph, captures)
-    mod.specialize_floats()
+    mod.specialize_floats(mod.captures)
     mod.join_lookups()
     mod.hoist_tables()
     mod.separate_lookups()
     module.recompile()
+    return tuple(mod.captures.values())
+
+
+def specialize_for_training(
+    tx: "InstructionTranslator",
+    score_mod: fx.GraphModule,
+    captures: tuple[fx.Proxy, ...],
+    qkv: Sequence[fx.Proxy],
+) -> tuple[fx.Proxy, ...]:
+    """Dynamo reads a float that varies with ``item``, which the joint graph cannot hold."""
+    if not any(_is_learned(x.node) for x in (*qkv, *captures)):
+        return captures
+    mod = _Mod(tx, score_mod.graph, captures)
+    mod.specialize_floats(mod.graph.find_nodes(op="call_method", target="item"))
+    score_mod.recompile()
     return tuple(mod.captures.values())
 
 

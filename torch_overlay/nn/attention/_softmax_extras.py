@@ -26,17 +26,27 @@ class _Dropout(NamedTuple):
     first_head: Any = 0
 
 
-@torch.library.custom_op(
-    "flex_lib::dropout_seeds", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
-)
-def _dropout_seeds(*, device: torch.device) -> Tensor:
-    """An operator, so that Inductor leaves the drawing to the generator, as eager does."""
+def _draw_seeds(*, device: torch.device) -> Tensor:
     return torch.randint(_WORD, (2,), device=device)
+
+
+# An operator, so that Inductor leaves the drawing to the generator, as eager does.
+_dropout_seeds = torch.library.custom_op(
+    "flex_lib::dropout_seeds",
+    _draw_seeds,
+    mutates_args=(),
+    tags=[torch.Tag.nondeterministic_seeded],
+)
 
 
 @_dropout_seeds.register_fake
 def _(*, device: torch.device) -> Tensor:
     return torch.empty(2, dtype=torch.int64, device=device)
+
+
+# So vmap's `randomness` applies, though no input is batched.
+_library = torch.library.Library("flex_lib", "IMPL")
+_library.impl("dropout_seeds", _draw_seeds, "FuncTorchVmapMode")
 
 
 def _check_sinks(sinks: Tensor, query: Tensor) -> None:
