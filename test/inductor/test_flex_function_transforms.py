@@ -95,6 +95,17 @@ class TestFunctionTransforms(TestCase):
         self.assertIn("higher_order.flex_attention(", code)
         self.assertEqual("flex_attention_backward(" in code, transform != "vmap")
 
+    def test_autocast_inside_a_compiled_grad(self, device):
+        q, k, v = Model(device).qkv
+
+        def loss(q):
+            with torch.autocast(torch.device(device).type, torch.bfloat16):
+                return flex_attention(q, k, v).float().square().sum()
+
+        actual = torch.compile(grad(loss), backend="aot_eager", fullgraph=True)(q)
+        expected = grad(lambda q: dense_attention(q, k, v).square().sum())(q)
+        assert_near(actual, expected, dtype=torch.bfloat16)
+
     def test_in_the_kernels(self, device):
         with kernels_of(device):
             model = Model(device, 130, torch.half)

@@ -1,7 +1,7 @@
 """Rewrites the graph of a score_mod or mask_mod into forms that the kernels take."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -81,8 +81,11 @@ class _Mod:
             if is_tensor and source in self.captures and not source.users:
                 self.erase(source)
 
-    def specialize_floats(self, nodes: Iterable[fx.Node]) -> None:
-        for node in list(nodes):
+    def items(self) -> list[fx.Node]:
+        return self.graph.find_nodes(op="call_method", target="item")
+
+    def specialize_floats(self, nodes: Sequence[fx.Node]) -> None:
+        for node in nodes:
             value = _value(node)
             if isinstance(value, torch.SymFloat) and not free_unbacked_symbols(value):
                 numbers = {node: guard_scalar(value)}
@@ -152,7 +155,9 @@ def normalize(
 ) -> tuple[fx.Proxy, ...]:
     """Changes ``module``, and returns its new captures."""
     mod = _Mod(tx, module.graph, captures)
-    mod.specialize_floats(mod.captures)
+    mod.specialize_floats(list(mod.captures))
+    if getattr(tx.output.compiler_fn, "_compiler_name", None) == "inductor":
+        mod.specialize_floats(mod.items())  # A kernel cannot read them either.
     mod.join_lookups()
     mod.hoist_tables()
     mod.separate_lookups()
@@ -166,11 +171,11 @@ def specialize_for_training(
     captures: tuple[fx.Proxy, ...],
     qkv: Sequence[fx.Proxy],
 ) -> tuple[fx.Proxy, ...]:
-    """Dynamo reads a float that varies with ``item``, which the joint graph cannot hold."""
+    """Dynamo reads a float that varies with ``item``, which a joint graph cannot hold."""
     if not any(_is_learned(x.node) for x in (*qkv, *captures)):
         return captures
     mod = _Mod(tx, score_mod.graph, captures)
-    mod.specialize_floats(mod.graph.find_nodes(op="call_method", target="item"))
+    mod.specialize_floats(mod.items())
     score_mod.recompile()
     return tuple(mod.captures.values())
 
