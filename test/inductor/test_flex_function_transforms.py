@@ -100,7 +100,7 @@ class TestFunctionTransforms(TestCase):
 
         def loss(q):
             with torch.autocast(torch.device(device).type, torch.bfloat16):
-                return flex_attention(q, k, v).float().square().sum()
+                return flex_attention(q, k, v, enable_gqa=True).float().square().sum()
 
         actual = torch.compile(grad(loss), backend="aot_eager", fullgraph=True)(q)
         expected = grad(lambda q: dense_attention(q, k, v).square().sum())(q)
