@@ -64,7 +64,7 @@ def limits(
         mock.patch(f"{BUILDER}.classify._PAIRS_PER_CALL", call),
         mock.patch.dict(f"{BUILDER}.classify._MIN_PAIRS_TO_SAMPLE", both(0)),
         mock.patch.dict(f"{BUILDER}.tables._MAX_BLOCKS_TO_SORT", both(panel >> 20)),
-        mock.patch(f"{BUILDER}.tables._PANEL_BLOCKS", panel),
+        mock.patch(f"{BUILDER}.panels._PANEL_BLOCKS", panel),
     ):
         yield
 

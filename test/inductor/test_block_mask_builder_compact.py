@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import math
+import random
 from unittest import mock
 
 import torch
@@ -12,7 +14,10 @@ from torch.nn.attention.flex_attention import (
     create_block_mask,
     flex_attention,
 )
-from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_device_type import (
+    instantiate_device_type_tests,
+    onlyCPU,
+)
 from torch.testing._internal.common_flex_attention import (
     allow_cpu_gradients,
     assert_near,
@@ -43,12 +48,20 @@ def widths(mask):
 
 
 class TestCompactBlockMask(TestCase):
+    def assertIsCut(self, compact, wide):
+        self.assertEqual(compact.shape, wide.shape)
+        for name in LISTS:
+            counts = getattr(wide, f"{name}_num_blocks")
+            indices = getattr(wide, f"{name}_indices")[..., : max(1, counts.max())]
+            self.assertEqual(getattr(compact, f"{name}_num_blocks"), counts)
+            self.assertEqual(getattr(compact, f"{name}_indices"), indices)
+
     def test_is_off_by_default(self, device):
         mask = create_block_mask(documents(packed(device, 100)), 1, 1, 768, 768, device)
         self.assertEqual(widths(mask), [6] * 4)
 
     def test_tables_are_cut_after_the_longest_row(self, device):
-        from torch.nn.attention._mask_builder import tables
+        from torch.nn.attention._mask_builder import panels, tables
 
         limits = ((1 << 26, 1 << 20), (1 << 26, 0), (100, 0))
         mask_mods = (
@@ -64,16 +77,11 @@ class TestCompactBlockMask(TestCase):
             args = (mask_mod, 2, 2, *lengths, device, (32, 64))
             wide = create_block_mask(*args)
             with (
-                mock.patch.object(tables, "_PANEL_BLOCKS", panel),
+                mock.patch.object(panels, "_PANEL_BLOCKS", panel),
                 mock.patch.dict(tables._MAX_BLOCKS_TO_SORT, cpu=sort, cuda=sort),
             ):
                 compact = create_block_mask(*args, compact=True)
-            self.assertEqual(compact.shape, wide.shape)
-            for name in LISTS:
-                counts = getattr(wide, f"{name}_num_blocks")
-                indices = getattr(wide, f"{name}_indices")[..., : max(1, counts.max())]
-                self.assertEqual(getattr(compact, f"{name}_num_blocks"), counts)
-                self.assertEqual(getattr(compact, f"{name}_indices"), indices)
+            self.assertIsCut(compact, wide)
 
     def test_size_is_linear_in_the_length(self, device):
         length = 1 << (16 if device == "cpu" else 20)
@@ -81,6 +89,51 @@ class TestCompactBlockMask(TestCase):
         mask = create_block_mask(mask_mod, 1, 1, length, length, device, compact=True)
         # A document touches up to 9 blocks and holds up to 7, one on the diagonal.
         self.assertEqual(widths(mask), [9, 6, 9, 6])
+
+    @onlyCPU
+    def test_sparse_masks_are_built_in_bands(self, device):
+        from torch.nn.attention._mask_builder import panels, tables
+
+        ids = packed(device, 25, 70, length=700)
+        mask_mods = (
+            documents(ids),
+            lambda b, h, i, j: (i + j - 640).abs() < 20 * (h + 1),
+            lambda b, h, i, j: (j < 9) | (i == j + 300),
+            lambda b, h, i, j: (i // 90 == j // 90) & ((i ^ j) % 7 < 6),
+        )
+        for seed, mask_mod in enumerate(3 * mask_mods):
+            rng = random.Random(seed)
+            lengths = rng.sample(range(550, 700), 2)
+            args = (mask_mod, 2, 2, *lengths, device, rng.choice([(4, 4), (3, 8)]))
+            fill = tables._Table.fill
+            with (
+                mock.patch.multiple(
+                    panels,
+                    _LEAST_GROUP=2,
+                    _GROUPS_IN_BAND=rng.choice([3, 4]),
+                    _PANEL_BLOCKS=rng.choice([1 << 26, 500]),
+                ),
+                mock.patch.object(tables._Table, "fill", autospec=True) as spy,
+            ):
+                spy.side_effect = fill
+                compact = create_block_mask(*args, compact=True)
+            self.assertIsCut(compact, create_block_mask(*args))
+            self.assertTrue(any(call.args[3] for call in spy.call_args_list), seed)
+
+    @onlyCPU
+    def test_work_is_linear_in_the_length(self, device):
+        from torch.nn.attention._mask_builder.classify import ByBounding
+
+        def classified_blocks(length):
+            mask_mod = documents(packed(device, 1000, length=length))
+            call = ByBounding.__call__
+            with mock.patch.object(ByBounding, "__call__", autospec=True) as spy:
+                spy.side_effect = call
+                create_block_mask(mask_mod, 1, 1, length, length, device, compact=True)
+            boxes = (call.args[1] for call in spy.call_args_list)
+            return sum(math.prod(x.stop - x.start for x in box) for box in boxes)
+
+        self.assertLess(classified_blocks(1 << 19), 4.5 * classified_blocks(1 << 17))
 
     def test_methods(self, device):
         args = (documents(packed(device, 270, 300)), 2, 2, 700, 768, device)

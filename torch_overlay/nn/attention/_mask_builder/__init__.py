@@ -15,6 +15,7 @@ from torch.nn.attention._mask_analysis.trace import trace
 
 from .chunks import Box, CHUNK_BYTES
 from .classify import by_calling, by_evaluating, ByBounding, Grid, PARTIAL
+from .panels import narrow_panels, whole_panels
 from .tables import make_tables
 
 
@@ -112,8 +113,13 @@ def _build(
         return result
 
     with torch.no_grad():
+        # On a GPU the launches for each band would cost more than the blocks that it saves.
+        if compact and output is not None and device.type == "cpu":
+            panels = narrow_panels(planes, output, grid)
+        else:
+            panels = whole_panels(planes, grid.shape)
         return make_tables(
-            states, grid.shape, planes, device, separate_full_blocks, compact
+            states, grid.shape, planes, panels, device, separate_full_blocks, compact
         )
 
 

@@ -189,6 +189,15 @@ class ByBounding:
     def __call__(self, box: Box) -> Tensor:
         return in_chunks(self._classify, box, self._box_memory, _BOX_BYTES)[0]
 
+    def estimate(self, box: Box) -> Tensor:
+        """The states as far as bounds tell: PARTIAL stands for any."""
+
+        def decide(chunk: Box) -> list[Tensor]:
+            return [self._decide(self._sources(chunk).bounds, sizes_of(chunk))]
+
+        memory = lambda n: self._box_memory(n) + self._bound_memory(math.prod(n))
+        return in_chunks(decide, box, memory, _BOX_BYTES)[0]
+
     def _box_memory(self, blocks: Sequence[int]) -> int:
         tokens = self.grid.token_counts(blocks)
         return self._bound_memory(math.prod(_groups(blocks))) + sum(

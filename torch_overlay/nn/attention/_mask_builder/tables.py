@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention._mask_analysis.program import KEY, QUERY
 
-from .chunks import Box, CHUNK_BYTES, chunks, sizes_of
+from .chunks import Box, CHUNK_BYTES, chunks
 from .classify import EMPTY, FULL, PARTIAL
+from .panels import fit_at_once, Panel
 
 
-# The states that are held at once: a million tokens in blocks of 128.
-_PANEL_BLOCKS = 1 << 26
 _BYTES_PER_ENTRY = 16
 # Sorting takes fewer operations, but more time and memory for each block.
 _MAX_BLOCKS_TO_SORT = {"cpu": 1 << 10, "cuda": 1 << 21}
@@ -46,31 +47,42 @@ class _Table:
     def allocate(self, width: int) -> None:
         self.indices = self.counts.new_empty((*self.counts.shape, width))
 
-    def count(self, place: Box, listed: Tensor) -> None:
+    def count(self, place: Box, listed: Tensor, first: int) -> None:
         self.counts[place] = listed.sum(-1, dtype=torch.int32)
 
-    def fill(self, place: Box, listed: Tensor) -> None:
-        """Lists blocks as a stable sort would: the chosen ones, then the others."""
+    def fill(self, place: Box, listed: Tensor, first: int) -> None:
+        """Lists blocks as a stable sort would: the chosen ones, then the others.
+
+        ``listed`` starts at block ``first``, and no block outside it is chosen.
+        """
         width = self.indices.size(-1)
-        others = ~listed[..., :width]
-        if width < self.length:
-            counts = self.counts[place][: listed.size(0), : listed.size(1), :, None]
+        counts = self.counts[place][: listed.size(0), : listed.size(1), :, None]
+        if first >= width:  # The others are then 0, 1, 2 and so on.
+            row = torch.arange(width, dtype=torch.int32, device=listed.device) - counts
+            chosen = listed.nonzero()[:, -1].int() + first
+            self.indices[place] = row.masked_scatter_(row < 0, chosen)
+            return
+        if first or listed.size(-1) < width:
+            listed = F.pad(listed, (first, max(width - first - listed.size(-1), 0)))
+        length, others = listed.size(-1), ~listed[..., :width]
+        if width < length:
             others &= others.cumsum(-1, dtype=torch.int32) <= width - counts
         # Each row now has exactly `width` entries.
         entries = torch.cat((listed, others), -1).flatten()
         columns = entries.nonzero_static(size=others.numel()).view(others.shape)
-        if width < self.length:
-            columns %= self.length + width
-        self.indices[place] = columns.remainder_(self.length)
+        if width < length:
+            columns %= length + width
+        self.indices[place] = columns.remainder_(length)
 
     def parts(
-        self, box: Box, states: Tensor, planes: Sequence[int]
-    ) -> Iterator[tuple[Box, Tensor]]:
-        """The whole rows among ``states``, in chunks, with their place in the table."""
+        self, panel: Panel, states: Tensor, planes: Sequence[int]
+    ) -> Iterator[tuple[Box, Tensor, int]]:
+        """The panel's rows of this table, in chunks, as ``count`` and ``fill`` take them."""
+        box = panel.box
+        if (KEY if self.transposed else QUERY) not in panel.axes:
+            return
         if self.transposed:
             box, states = (*box[:2], box[3], box[2]), states.mT
-        if states.size(-1) != self.length:
-            return
         memory = lambda sizes: math.prod(sizes) * self.length * _BYTES_PER_ENTRY
         for chunk in chunks(
             states.shape[:3], memory, 2 * CHUNK_BYTES[states.device.type]
@@ -79,20 +91,8 @@ class _Table:
                 slice(b.start + c.start, b.start + c.stop) for b, c in zip(box, chunk)
             ]
             place[:2] = [p if n > 1 else slice(None) for p, n in zip(place, planes)]
-            yield tuple(place), _listed(states[chunk].contiguous(), self.kind)
-
-
-def _panels(shape: Sequence[int]) -> list[Box]:
-    """Boxes among which every row lies whole in one, and so does every column."""
-    b, h, rows, columns = shape
-    by_row = chunks((b, h, rows), lambda n: math.prod(n) * columns, _PANEL_BLOCKS)
-    panels = [(*box, slice(0, columns)) for box in by_row]
-    if sizes_of(panels[0])[2] < rows:
-        by_column = chunks(
-            (b, h, columns), lambda n: math.prod(n) * rows, _PANEL_BLOCKS
-        )
-        panels += [(*box[:2], slice(0, rows), box[2]) for box in by_column]
-    return panels
+            listed = _listed(states[chunk].contiguous(), self.kind)
+            yield tuple(place), listed, box[3].start
 
 
 def _by_sorting(
@@ -119,6 +119,7 @@ def _by_panels(
     classify: Callable[[Box], Tensor],
     shape: Sequence[int],
     planes: Sequence[int],
+    panels: Sequence[Panel],
     device: torch.device,
     kinds: Sequence[int | None],
     compact: bool,
@@ -127,16 +128,15 @@ def _by_panels(
         _Table(kind, flip, shape, device) for flip in (False, True) for kind in kinds
     ]
     counts = [table.counts for table in tables]
-    panels = _panels((*planes, *shape[2:]))
-    only_panel = classify(panels[0]) if len(panels) == 1 else None
+    kept = [classify(panel.box) for panel in panels] if fit_at_once(panels) else []
 
-    def sweep(*steps: Callable[[_Table, Box, Tensor], None]) -> None:
-        for box in panels:
-            states = classify(box) if only_panel is None else only_panel
+    def sweep(*steps: Callable[[_Table, Box, Tensor, int], None]) -> None:
+        for i, panel in enumerate(panels):
+            states = kept[i] if kept else classify(panel.box)
             for table in tables:
-                for place, listed in table.parts(box, states, planes):
+                for part in table.parts(panel, states, planes):
                     for step in steps:
-                        step(table, place, listed)
+                        step(table, *part)
             del states
 
     if compact:
@@ -155,6 +155,7 @@ def make_tables(
     classify: Callable[[Box], Tensor],
     shape: Sequence[int],
     planes: Sequence[int],
+    panels: Sequence[Panel],
     device: torch.device,
     separate_full_blocks: bool,
     compact: bool,
@@ -168,6 +169,8 @@ def make_tables(
         states = classify(tuple(slice(0, n) for n in (*planes, *shape[2:])))
         counts, indices = _by_sorting(states.expand(shape), kinds, compact)
     else:
-        counts, indices = _by_panels(classify, shape, planes, device, kinds, compact)
+        counts, indices = _by_panels(
+            classify, shape, planes, panels, device, kinds, compact
+        )
     absent = () if separate_full_blocks else (None, None)
     return [x for pair in zip(counts, indices) for x in (*pair, *absent)]
