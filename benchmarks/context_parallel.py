@@ -127,7 +127,7 @@ def overlap(args: argparse.Namespace) -> None:
         rows = []
         for seed in range(1 if MASKS[name] is None else args.seeds):
             runs = read_runs(make_mask(name, length, seed, args.device))
-            layout = Layout(runs, length, (128, 128), ranks, balance=True)
+            layout = Layout(runs, (length, length), (128, 128), ranks, balance=True)
             _, row, start, stop = map(torch.cat, zip(*runs))
             owners = layout.units.flatten().argsort() // layout.units.size(1)
             owned = torch.nn.functional.one_hot(owners).cumsum(0)

@@ -58,20 +58,21 @@ def pairs_by_lists(mask, names):
 
 def drawn_mask(device, draw):
     batch, heads, length = draw.randint(1, 2), draw.randint(1, 2), draw.randint(1, 90)
+    lengths = length, draw.choice([length, length, draw.randint(1, 90)])
     sizes = draw.choice([(4, 4), (8, 4), (4, 6)])
     if draw.random() < 0.6:
-        ids = (torch.rand(batch, length, device=device) < 0.05).cumsum(1)
+        ids = (torch.rand(batch, 90, device=device) < 0.05).cumsum(1)
 
         def mask_mod(b, h, i, j):
             return (ids[b, i] == ids[b, j]) & (i >= j - 9 * h) | (j < 2)
 
-        return create_block_mask(mask_mod, batch, heads, length, length, device, sizes)
-    rows, columns = (-(-length // size) for size in sizes)
+        return create_block_mask(mask_mod, batch, heads, *lengths, device, sizes)
+    rows, columns = (-(-n // size) for n, size in zip(lengths, sizes))
     order = torch.rand(batch, heads, rows, columns, device=device).argsort().int()
     counts = torch.randint(columns // 2 + 1, order.shape[:3]).to(order)
     full = (counts, order.flip(-1)) if draw.random() < 0.5 else (None, None)
     return BlockMask.from_kv_blocks(
-        counts, order, *full, sizes, lambda b, h, i, j: i >= j, (length, length)
+        counts, order, *full, sizes, lambda b, h, i, j: i >= j, lengths
     )
 
 
@@ -90,16 +91,19 @@ def attend(plan, inputs, cotangent):
 
 
 def check_plan(device, mask, plan):
-    length = mask.seq_lengths[0]
-    inputs = make_qkv(device, 2, 4, length, kv_heads=2, value_dim=32)
+    length, keys = mask.seq_lengths
+    inputs = make_qkv(device, 2, 4, length, kv_heads=2, kv_length=keys, value_dim=32)
     out, lse = dense_attention_with_lse(*inputs, mask.mask_mod, penalty)
     cotangent = torch.randn_like(out, dtype=torch.float32)
     expected = out, lse, *torch.autograd.grad(out, inputs, cotangent.double())
     actual = attend(plan, inputs, cotangent)
-    is_padding = plan.shard(lse[0, 0].isneginf(), 0, fill=True)
     for name, ours, theirs in zip(("out", "lse", "dQ", "dK", "dV"), actual, expected):
-        assert_near(plan.unshard(ours, 2), theirs, name)
+        assert_near(plan.unshard(ours, 2, keys=name in ("dK", "dV")), theirs, name)
         if name != "lse":
+            is_empty = lse[0, 0].isneginf()
+            if theirs.size(2) != length:
+                is_empty = is_empty.new_zeros(keys)
+            is_padding = plan.shard(is_empty, 0, fill=True)
             TestCase().assertEqual(ours[:, :, is_padding].count_nonzero(), 0)
 
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -163,6 +167,31 @@ def check_disagreements(device):
             make_plan(mask, **options)
 
 
+def check_unread_tensors_may_differ(device):
+    batch = {"width": torch.tensor(40, device=device)}
+    batch["tokens"] = torch.full((3,), dist.get_rank(), device=device)
+    mask_mod = lambda b, h, i, j: (i - j).abs() < batch["width"]
+    mask = create_block_mask(mask_mod, None, None, 200, 200, device, 16)
+    check_plan(device, mask, make_plan(mask))
+
+
+def check_roll(device, plan):
+    whole, weights = torch.randn(2, 2, 200, 3, device=device)
+    positions = torch.arange(200, device=device)
+    for shift in (-1, 3, -37, 0, 500):
+        wraps = (positions < shift) | (positions >= 200 + shift)
+        x = whole.clone().requires_grad_()
+        expected = x.roll(shift, 1).masked_fill(wraps[:, None], 7)
+        (grad,) = torch.autograd.grad(expected, x, weights)
+        shard = plan.shard(whole, 1).requires_grad_()
+        rolled = plan.roll(shard, shift, -2, fill=7)
+        rolled.backward(plan.shard(weights, 1))
+        TestCase().assertEqual(rolled, plan.shard(expected, 1, fill=7))
+        TestCase().assertEqual(shard.grad, plan.shard(grad, 1))
+    labels = plan.roll(plan.shard(positions, 0), -1, 0, fill=-100)
+    TestCase().assertEqual(plan.unshard(labels, 0).tolist(), [*range(1, 200), -100])
+
+
 @allow_cpu_gradients()
 def check_on_ranks(device):
     spans = [(0, 7), (9, 122), (130, 131), (140, 189)]
@@ -177,6 +206,17 @@ def check_on_ranks(device):
         (short, make_plan(short, balance=False, exchange="all_gather"), "all_gather"),
         (apart, make_plan(apart), "none"),
     ]
+    for lengths in ((70, 230), (200, 40)):
+        cross = create_block_mask(
+            lambda b, h, i, j: (j - 30 <= i) & (i - j < 170),
+            None,
+            None,
+            *lengths,
+            device,
+            16,
+        )
+        cases.append((cross, make_plan(cross, exchange="all_to_all"), "all_to_all"))
+    cases.append((cross, make_plan(cross, exchange="all_gather"), "all_gather"))
     if dist.get_world_size() > 2:
         plan = make_plan(short, balance=False, max_keys=160)
         cases.append((short, plan, "all_to_all"))
@@ -187,6 +227,8 @@ def check_on_ranks(device):
         check_half_precision(device, *cases[0][:2])
     check_bytes(device, cases[0][1])
     check_disagreements(device)
+    check_unread_tensors_may_differ(device)
+    check_roll(device, cases[0][1])
 
     plan, x = cases[0][1], torch.randn(3, 200, device=device, requires_grad=True)
     (grad,) = torch.autograd.grad(plan.unshard(plan.shard(x, -1), -1), x, x)
@@ -198,7 +240,7 @@ def check_on_ranks(device):
 class TestContextParallelPlan(TestCase):
     def test_shards_of_drawn_masks_hold_every_pair_once(self, device):
         draw = random.Random(0)
-        for _ in range(25):
+        for _ in range(35):
             mask, ranks = drawn_mask(device, draw), draw.randint(1, 5)
             balance, expected = draw.random() < 0.7, pairs_by_lists(mask, "kv")
             tokens = []
@@ -258,8 +300,13 @@ class TestContextParallelPlan(TestCase):
             plan = make_plan(mask)
             with refuses(ValueError, "already a shard"):
                 make_plan(plan.block_mask)
-            with refuses(ValueError, "self-attention only"):
-                make_plan(mask._adjust(100, 200))
+            cross = make_plan(mask._adjust(100, 200))
+            with refuses(ValueError, "is for 100 or 200 tokens"):
+                cross.shard(torch.ones(3), 0)
+            with refuses(ValueError, "112 tokens a rank, but key"):
+                flex_attention(
+                    *make_qkv(device, length=64), block_mask=cross.block_mask
+                )
             with refuses(ValueError, "exchange must be"):
                 make_plan(mask, exchange="ring")
             with refuses(ValueError, "max_keys is 112"):

@@ -1,5 +1,8 @@
 # Owner(s): ["oncall: distributed"]
 
+import warnings
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
@@ -75,6 +78,31 @@ class TestContextParallelPositions(TestCase):
                 assert_near(flex_attention(q, k, v), dense_attention(q, k, v))
         half = k[:, :, :128]
         assert_near(flex_attention(q, half, half), dense_attention(q, half, half))
+
+    def test_guessing_positions_warns_once(self, device):
+        from torch.nn.attention import _sequence_shards
+
+        def count_warnings(attend, score_mod, positions=None):
+            mask.score_mod_positions = positions
+            with (
+                mock.patch.object(_sequence_shards, "_has_warned", False),
+                warnings.catch_warnings(record=True) as caught,
+            ):
+                warnings.simplefilter("always")
+                for _ in range(2):
+                    attend(q[:, :, :128], k, v, score_mod, mask)
+            return sum("score_mod_positions" in str(x.message) for x in caught)
+
+        q, k, v = make_qkv(device, requires_grad=False)
+        with fake_world(2):
+            whole = create_block_mask(causal, None, None, 256, 256, device)
+            mesh = init_device_mesh(q.device.type, (2,))
+            (mask,) = _context_parallel_shard(mesh, [whole], [2])
+        compiled = torch.compile(flex_attention, backend="eager", fullgraph=True)
+        for attend in (flex_attention, compiled):
+            self.assertEqual(count_warnings(attend, penalty), 1)
+            self.assertEqual(count_warnings(attend, penalty, "global"), 0)
+            self.assertEqual(count_warnings(attend, lambda s, b, h, i, j: s * h), 0)
 
     def test_score_mod_without_positions_is_refused(self, device):
         q, k, v = make_qkv(device, batch=1, length=128)

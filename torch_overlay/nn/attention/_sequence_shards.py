@@ -7,6 +7,7 @@ int32 tensors of shape ``(length,)`` or ``(batch, length)``, with -1 for padding
 import contextlib
 import inspect
 import types
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TYPE_CHECKING
 
@@ -87,6 +88,26 @@ def _reads(program: Program | None, *arguments: int) -> bool:
     return program is None or any(reads_argument(program, k) for k in arguments)
 
 
+_has_warned = False
+
+
+def _warn_of_guessing() -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        warnings.warn(
+            "score_mod reads positions, and block_mask is a context-parallel shard. It gets "
+            "global ones, unless it is seen to look up a sharded tensor. If it corrects for the "
+            "shard itself, the result may be wrong. Set block_mask.score_mod_positions to "
+            "'global' or 'local' to say which it takes.",
+            stacklevel=2,
+        )
+
+
+# So it warns while compiling too. assume_constant_result would import Dynamo here.
+_warn_of_guessing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def _takes_local(score_mod: Mod, mask: Any, query: Tensor) -> bool:
     """Whether score_mod was written for the shard's own positions. Raises if it may be."""
     choice = getattr(mask, "score_mod_positions", None)
@@ -98,6 +119,8 @@ def _takes_local(score_mod: Mod, mask: Any, query: Tensor) -> bool:
     if choice is not None or rank is None:
         return choice == "local"
     program, inputs = _trace(score_mod, query)
+    if _reads(program, QUERY_ARGUMENT, KEY_ARGUMENT):
+        _warn_of_guessing()
     if program is None:
         return False
     if looks_up_shard(program, inputs, query.size(-2)):

@@ -40,7 +40,7 @@ def attach_exchange(
     """``read_indices`` says whether the lists hold only for the batches and heads they have."""
     rank = group.rank()
     sent, received = layout.needs[:, rank], layout.needs[rank]
-    routes = layout.units.new_zeros(2, layout.units.numel())
+    routes = layout.units.new_zeros(2, layout.key_units.numel())
     for route, units in zip(routes, (sent, received.flatten())):
         indices = units.nonzero()[:, -1]
         route[: len(indices)] = indices
@@ -53,6 +53,8 @@ def attach_exchange(
         _exchange_counts=torch.cat([header, sent.sum(1), received.sum(1)]),
         _read_indices=read_indices,
     )
+    if layout.key_units is not layout.units:
+        attach(mask, _key_shard_length=layout.key_units.size(1) * layout.unit)
 
 
 class _Routes:
@@ -196,10 +198,15 @@ def exchange(
 ) -> tuple[Tensor, Tensor, Any]:
     """The key, value and options with which flex_attention goes on."""
     length, kv_length = mask.seq_lengths
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        if x.dim() != 4 or x.size(2) != length:
+    keys = getattr(mask, "_key_shard_length", length)
+    for name, x, tokens in (
+        ("query", query, length),
+        ("key", key, keys),
+        ("value", value, keys),
+    ):
+        if x.dim() != 4 or x.size(2) != tokens:
             raise ValueError(
-                f"block_mask comes from a ContextParallelPlan with {length} tokens a rank, but "
+                f"block_mask comes from a ContextParallelPlan with {tokens} tokens a rank, but "
                 f"{name} has shape {tuple(x.shape)}. Cut the inputs with plan.shard."
             )
     if key.device != mask._exchange_routes.device:

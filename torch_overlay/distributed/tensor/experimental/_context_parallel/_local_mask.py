@@ -31,7 +31,8 @@ def _listed(
     runs: Runs, planes: int, rows: Tensor, columns: Tensor, layout: Layout
 ) -> Tensor:
     """``(planes * rows, columns)``: which of these blocks of the global mask the runs list."""
-    height, width = (layout.units.numel() * layout.unit // n for n in layout.block_size)
+    height = layout.units.numel() * layout.unit // layout.block_size[0]
+    width = layout.key_units.numel() * layout.unit // layout.block_size[1]
     local_rows = rows.new_full((height,), -1)
     local_rows[rows] = torch.arange(len(rows), device=rows.device)
     is_own = local_rows[runs.row] >= 0
@@ -48,7 +49,7 @@ def local_mask(
 ) -> BlockMask:
     """Its shapes depend on the lengths alone, never on what the mask hides."""
     device = mask.kv_indices.device
-    q_size, kv_size = layout.block_size
+    (q_size, kv_size), (q_end, kv_end) = layout.block_size, layout.lengths
     own, held = layout.units[rank], layout.held(rank).to(device)
     rows, columns = layout.expand(own, q_size), layout.expand(held, kv_size)
     batch, heads = (1, 1, *mask.kv_num_blocks.shape[:-1])[-2:]
@@ -59,13 +60,13 @@ def local_mask(
         for kind in runs
     ]
     mask_mod = mask.mask_mod
-    if len(kinds) == 2 and layout.length % layout.unit:
+    if len(kinds) == 2 and (q_end % layout.unit or kv_end % layout.unit):
         # Lists that were written by hand may call a block full where mask_mod hides pairs.
         mask_mod = mask_mod_with_lists(mask)
     if len(kinds) == 2:
         # Only mask_mod hides padding, so a block that has some is never full.
-        has_padding = (rows.to(device)[:, None] >= layout.length // q_size) | (
-            columns >= layout.length // kv_size
+        has_padding = (rows.to(device)[:, None] >= q_end // q_size) | (
+            columns >= kv_end // kv_size
         )
         kinds = [kinds[0] | (kinds[1] & has_padding), kinds[1] & ~has_padding]
 
@@ -73,8 +74,8 @@ def local_mask(
     absent = [None, None] * (2 - len(kinds))
     by_query = [x for kind in kinds for x in write_lists(kind, height, width)]
     by_key = [x for kind in kinds for x in write_lists(kind.mT, width, height)]
-    queries = layout.positions(own.to(device), height * q_size)
-    keys = layout.positions(held, kv_length)
+    queries = layout.positions(own.to(device), q_end, height * q_size)
+    keys = layout.positions(held, kv_end, kv_length)
     local = BlockMask(
         (len(queries), kv_length),
         *by_query,

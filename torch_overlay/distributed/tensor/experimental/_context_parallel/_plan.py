@@ -2,11 +2,9 @@ from typing import Literal
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor._api import DTensor
-from torch.distributed.tensor.placement_types import Shard
 from torch.nn.attention._captures import split_captures
 from torch.nn.attention._sequence_shards import is_shard
-from torch.nn.attention._traced_mod import reads_argument
+from torch.nn.attention._traced_mod import Program, reads_argument
 from torch.nn.attention.flex_attention import _sliced_mask_mod_error, BlockMask
 
 from ._agreement import agreement
@@ -15,6 +13,7 @@ from ._exchange import attach_exchange, Collective
 from ._layout import Layout
 from ._local_mask import local_mask
 from ._report import ContextParallelReport
+from ._split_sequence import SplitSequence
 
 
 # From this share of the other ranks' keys on, picking them out saves too little.
@@ -41,6 +40,14 @@ def _check_mesh(mesh: DeviceMesh) -> None:
         )
 
 
+def _read(captures: list[Tensor], program: Program | None) -> list[Tensor]:
+    """A function may hold tensors that differ by rank, as long as it does not read them."""
+    if program is None:
+        return captures
+    inputs = enumerate(captures, program[0])
+    return [x for register, x in inputs if reads_argument(program, register)]
+
+
 def _choose_collective(layout: Layout, exchange: str) -> Collective:
     if exchange not in ("auto", "all_to_all", "all_gather"):
         raise ValueError(
@@ -51,14 +58,14 @@ def _choose_collective(layout: Layout, exchange: str) -> Collective:
     needed = int(layout.needs.count_nonzero())
     if needed == 0:
         return Collective.NONE
-    everything = layout.units.numel() * (len(layout.units) - 1)
+    everything = layout.key_units.numel() * (len(layout.units) - 1)
     if exchange == "auto" and needed * 100 >= everything * _ALL_GATHER_PERCENT:
         return Collective.ALL_GATHER
     return Collective.ALL_TO_ALL
 
 
 def _report(layout: Layout, collective: Collective) -> ContextParallelReport:
-    world_size, own = layout.units.shape
+    world_size, own = layout.key_units.shape
     pairs = layout.needs.sum(2) * layout.unit
     all_gather = (world_size - 1) * own * layout.unit
     received, sent = pairs.sum(1).tolist(), pairs.sum(0).tolist()
@@ -76,7 +83,7 @@ def _report(layout: Layout, collective: Collective) -> ContextParallelReport:
 
 
 def _kv_length(layout: Layout, needed: int, max_keys: int | None) -> int:
-    whole = layout.units.numel() * layout.unit
+    whole = layout.key_units.numel() * layout.unit
     if max_keys is None:
         return whole
     if max_keys < needed:
@@ -94,7 +101,8 @@ class ContextParallelPlan:
     All shards have one length: they are padded to whole blocks, and attention ignores that padding.
 
     Args:
-        block_mask: the mask of the whole sequence.
+        block_mask: the mask of the whole sequence. If it has other numbers of queries and
+            of keys, as in cross-attention, each is a sequence with a split of its own.
         mesh: the 1-D mesh to split the sequence over.
         balance: whether to even out the work. Otherwise shards are contiguous and in order.
         exchange: ``"all_to_all"`` moves only the blocks that are read, and ``"all_gather"`` all.
@@ -137,16 +145,11 @@ class ContextParallelPlan:
             program = template.program_or_none()
             same["mask shapes"] = [block_mask.shape, block_mask.BLOCK_SIZE]
             same["block lists"] = [field for kind in runs for field in kind]
-            same["mask_mods"] = [from_mask_mod, program, *captures]
+            same["mask_mods"] = [from_mask_mod, program, *_read(captures, program)]
             same["options"] = [bool(balance), exchange, max_keys]
         # From here on, what one rank refuses all refuse.
-        length, kv_length = block_mask.seq_lengths
-        if length != kv_length:
-            raise ValueError(
-                f"ContextParallelPlan splits one sequence, but block_mask has {length} queries "
-                f"and {kv_length} keys. Use it for self-attention only."
-            )
-        layout = Layout(runs, length, block_mask.BLOCK_SIZE, mesh.size(), balance)
+        lengths = block_mask.seq_lengths
+        layout = Layout(runs, lengths, block_mask.BLOCK_SIZE, mesh.size(), balance)
         collective = _choose_collective(layout, exchange)
         self.report = _report(layout, collective)
         kv_length = _kv_length(layout, max(self.report.keys), max_keys)
@@ -161,39 +164,38 @@ class ContextParallelPlan:
             self.block_mask, layout, mesh.get_group(), collective, read_indices
         )
 
-        self._mesh, self._length, self._unit = mesh, length, layout.unit
-        self._positions = self.block_mask._query_positions
-        self._places = layout.units.flatten().argsort().to(self._positions.device)
+        queries = self.block_mask._query_positions
+        keys = self.block_mask._key_positions[: layout.key_units.size(1) * layout.unit]
+        self._queries = SplitSequence(mesh, lengths[0], layout.units, queries)
+        self._keys = SplitSequence(mesh, lengths[1], layout.key_units, keys)
 
     def shard(self, tensor: Tensor, dim: int, *, fill: float = 0) -> Tensor:
-        """This rank's tokens of a tensor that holds the whole sequence along ``dim``.
+        """This rank's tokens of a tensor that holds all queries, or all keys, along ``dim``.
 
         Padding is ``fill``. This is differentiable, and does not communicate.
         """
-        if tensor.size(dim) != self._length:
-            raise ValueError(
-                f"The plan is for {self._length} tokens, but dim {dim} of the tensor has "
-                f"{tensor.size(dim)}. Pass the whole sequence, and its dim."
-            )
-        positions = self._positions.to(tensor.device)
-        shape = [1] * tensor.dim()
-        shape[dim] = -1
-        local = tensor.index_select(dim, positions.clamp(min=0))
-        return local.masked_fill((positions < 0).view(shape), fill)
+        for sequence in (self._queries, self._keys):
+            if tensor.size(dim) == sequence.length:
+                return sequence.shard(tensor, dim, fill)
+        lengths = dict.fromkeys([str(self._queries.length), str(self._keys.length)])
+        raise ValueError(
+            f"The plan is for {' or '.join(lengths)} tokens, but dim {dim} of the tensor has "
+            f"{tensor.size(dim)}. Pass the whole sequence, and its dim."
+        )
 
-    def unshard(self, tensor: Tensor, dim: int) -> Tensor:
+    def unshard(self, tensor: Tensor, dim: int, *, keys: bool = False) -> Tensor:
         """The whole sequence in order and without padding, from every rank's shard.
 
-        As with ``DTensor.full_tensor``, the backward takes the result's gradient to be the
-        same on all ranks, and keeps this rank's part.
+        In cross-attention, ``keys`` says that the shard is of the keys' sequence. As with
+        ``DTensor.full_tensor``, the backward takes the result's gradient to be the same on all
+        ranks, and keeps this rank's part.
         """
-        if tensor.size(dim) != self._positions.size(0):
-            raise ValueError(
-                f"The plan's shards have {self._positions.size(0)} tokens, but dim {dim} of the "
-                f"tensor has {tensor.size(dim)}. Pass this rank's shard, and its dim."
-            )
-        dim %= tensor.dim()
-        whole = DTensor.from_local(tensor, self._mesh, [Shard(dim)]).full_tensor()
-        units = whole.unflatten(dim, (-1, self._unit))
-        ordered = units.index_select(dim, self._places.to(tensor.device))
-        return ordered.flatten(dim, dim + 1).narrow(dim, 0, self._length)
+        return (self._keys if keys else self._queries).unshard(tensor, dim)
+
+    def roll(self, tensor: Tensor, shifts: int, dim: int, *, fill: float = 0) -> Tensor:
+        """The shard of ``torch.roll(whole, shifts, dim)``, from this rank's shard of the queries.
+
+        The tokens that would wrap around are ``fill``, as is padding. This is differentiable.
+        Every rank must call it, outside ``torch.compile``.
+        """
+        return self._queries.roll(tensor, shifts, dim, fill)
