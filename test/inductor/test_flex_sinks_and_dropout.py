@@ -72,13 +72,19 @@ class TestSinksAndDropout(TestCase):
 
     @parametrize("compiled", [False, True])
     def test_checkpointed(self, device, compiled):
-        def run(attend):
-            attend = partial(checkpoint, attend, use_reentrant=False)
-            if compiled:
-                return torch.compile(attend, backend="aot_eager", fullgraph=True)
-            return attend
+        from torch.testing._internal.common_flex_extras import dense_with_extras
 
-        self.check(device, run, **self.extras(device))
+        qkv, extras = make_qkv(device, 2, 2, 150), self.extras(device)
+
+        def attend(*qkv):
+            return checkpoint(flex_attention, *qkv, use_reentrant=False, **extras)
+
+        if compiled:
+            attend = torch.compile(attend, backend="aot_eager", fullgraph=True)
+        torch.manual_seed(1)
+        expected, _ = dense_with_extras(*qkv, None, None, **extras)
+        torch.manual_seed(1)
+        assert_near_with_grads(attend(*qkv), expected, [*qkv, extras["sinks"]])
 
     def test_eager_calls_in_a_row(self, device):
         """They share the graphs that an uncompiled call makes."""

@@ -6,7 +6,9 @@ from unittest import mock
 
 import torch
 from torch._inductor import graph
-from torch._inductor.kernel.flex.decoding import lowering
+
+# Device code that is first imported in Triton's interpreter could not be compiled afterwards.
+from torch._inductor.kernel.flex.decoding import attend, lowering, merge  # noqa: F401
 from torch._inductor.utils import tensor_is_aligned
 from torch.testing._internal.common_flex_triton import kernels_of
 
