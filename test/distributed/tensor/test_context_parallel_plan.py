@@ -188,7 +188,8 @@ def check_roll(device, plan):
         rolled.backward(plan.shard(weights, 1))
         TestCase().assertEqual(rolled, plan.shard(expected, 1, fill=7))
         TestCase().assertEqual(shard.grad, plan.shard(grad, 1))
-    labels = plan.roll(plan.shard(positions, 0), -1, 0, fill=-100)
+    with torch.inference_mode():
+        labels = plan.roll(plan.shard(positions, 0), -1, 0, fill=-100)
     TestCase().assertEqual(plan.unshard(labels, 0).tolist(), [*range(1, 200), -100])
 
 
@@ -229,6 +230,8 @@ def check_on_ranks(device):
     check_disagreements(device)
     check_unread_tensors_may_differ(device)
     check_roll(device, cases[0][1])
+    cross = create_block_mask(lambda b, h, i, j: i >= j, 1, 1, 30, 200, device, 16)
+    check_roll(device, make_plan(cross))
 
     plan, x = cases[0][1], torch.randn(3, 200, device=device, requires_grad=True)
     (grad,) = torch.autograd.grad(plan.unshard(plan.shard(x, -1), -1), x, x)
@@ -307,6 +310,8 @@ class TestContextParallelPlan(TestCase):
                 flex_attention(
                     *make_qkv(device, length=64), block_mask=cross.block_mask
                 )
+            with refuses(ValueError, "keys=False or keys=True"):
+                make_plan(mask._adjust(195, 200)).unshard(torch.ones(112), 0)
             with refuses(ValueError, "exchange must be"):
                 make_plan(mask, exchange="ring")
             with refuses(ValueError, "max_keys is 112"):

@@ -183,19 +183,38 @@ class ContextParallelPlan:
             f"{tensor.size(dim)}. Pass the whole sequence, and its dim."
         )
 
-    def unshard(self, tensor: Tensor, dim: int, *, keys: bool = False) -> Tensor:
+    def _sequence_of(self, tokens: int, keys: bool | None) -> SplitSequence:
+        if keys is None and self._queries.length != self._keys.length:
+            keys = tokens == len(self._keys.positions)
+            if keys and tokens == len(self._queries.positions):
+                raise ValueError(
+                    f"Shards of the queries and of the keys both have {tokens} tokens. Say which "
+                    "this is, with keys=False or keys=True."
+                )
+        return self._keys if keys else self._queries
+
+    def unshard(self, tensor: Tensor, dim: int, *, keys: bool | None = None) -> Tensor:
         """The whole sequence in order and without padding, from every rank's shard.
 
-        In cross-attention, ``keys`` says that the shard is of the keys' sequence. As with
+        In cross-attention, ``keys`` says whose shard it is, if its length does not. As with
         ``DTensor.full_tensor``, the backward takes the result's gradient to be the same on all
         ranks, and keeps this rank's part.
         """
-        return (self._keys if keys else self._queries).unshard(tensor, dim)
+        return self._sequence_of(tensor.size(dim), keys).unshard(tensor, dim)
 
-    def roll(self, tensor: Tensor, shifts: int, dim: int, *, fill: float = 0) -> Tensor:
-        """The shard of ``torch.roll(whole, shifts, dim)``, from this rank's shard of the queries.
+    def roll(
+        self,
+        tensor: Tensor,
+        shifts: int,
+        dim: int,
+        *,
+        fill: float = 0,
+        keys: bool | None = None,
+    ) -> Tensor:
+        """The shard of ``torch.roll(whole, shifts, dim)``, from this rank's shard.
 
         The tokens that would wrap around are ``fill``, as is padding. This is differentiable.
-        Every rank must call it, outside ``torch.compile``.
+        Every rank must call it, outside ``torch.compile``. ``keys`` is as for ``unshard``.
         """
-        return self._queries.roll(tensor, shifts, dim, fill)
+        sequence = self._sequence_of(tensor.size(dim), keys)
+        return sequence.roll(tensor, shifts, dim, fill)

@@ -59,7 +59,13 @@ class SplitSequence:
             self._partners, (shift, -shift)
         )
         rows = tensor.movedim(dim, 0)
-        received = funcol.all_to_all_single_autograd(
+        is_learned = torch.is_grad_enabled() and tensor.requires_grad
+        exchange = (
+            funcol.all_to_all_single_autograd
+            if is_learned
+            else funcol.all_to_all_single
+        )
+        received = exchange(
             rows[sent.to(rows.device)].contiguous(),
             filled_sizes,
             sent_sizes,
