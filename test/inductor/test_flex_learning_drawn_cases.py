@@ -21,9 +21,9 @@ from torch.testing._internal.common_flex_triton import kernels_of
 from torch.testing._internal.common_utils import parametrize, TEST_WITH_SLOW
 
 
-DRAWN_KERNELS = int(
-    os.environ.get("FLEX_DRAWN_LEARNING_KERNELS", 8 if TEST_WITH_SLOW else 2)
-)
+SEEDS = range(int(os.environ.get("FLEX_DRAWN_LEARNING_KERNELS", 0)))
+# Seeds 1 and 6 compute a head's index, which test_flex_capture_gradient_sums.py covers.
+SEEDS = SEEDS or ((0, 2, 3, 4, 5, 7) if TEST_WITH_SLOW else (0, 3))
 BATCH, HEADS, LONGEST = 2, 4, 640
 
 # A table's shape, and its indices for a pair.
@@ -81,7 +81,7 @@ def gradient_errors(run, qkv, table, mods, extras, seed):
 
 
 class TestLearning(TestCase):
-    @parametrize("seed", range(DRAWN_KERNELS))
+    @parametrize("seed", SEEDS)
     def test_agrees_with_dense_attention(self, device, seed):
         """One kernel, which has dynamic lengths on a GPU."""
         rng, on_gpu = random.Random(seed), torch.device(device).type != "cpu"
