@@ -1,10 +1,13 @@
 # Owner(s): ["module: flex attention"]
 
+import inspect
+from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch._inductor import config
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.test_case import run_tests, TestCase
 from torch.nn.attention.flex_attention import (
     AuxRequest,
@@ -24,6 +27,7 @@ from torch.testing._internal.common_flex_hopper import (
     run_and_count_kernels,
 )
 from torch.testing._internal.common_gluon import compile_for_h100
+from torch.testing._internal.common_utils import DeterministicGuard
 
 
 LOGGER = "torch._inductor.kernel.flex"
@@ -85,6 +89,27 @@ class TestWithoutGpu(TestCase):
         kernels, log = self.choose(large_inputs(), enabled=False)
         self.assertEqual(kernels, [])
         self.assertIn("flex_attention_hopper is off", log)
+
+    def test_the_backward_follows_the_settings_of_its_forward(self):
+        def backward_after(setting):
+            torch._dynamo.reset()
+            with hopper_kernels("AUTO") as kernels:
+                with setting:
+                    out = torch.compile(flex_attention)(*qkv, block_mask=mask)
+                out.backward(torch.empty_like(out))
+            return [Path(inspect.getfile(x.fn.fn)).read_text() for x in kernels]
+
+        qkv = [x.requires_grad_() for x in large_inputs()]
+        mask = create_block_mask(causal, None, None, 2048, 2048, "cpu")
+        self.assertEqual(backward_after(config.patch(flex_attention_hopper=False)), [])
+        self.assertIn("ordered=True", backward_after(DeterministicGuard(True))[-1])
+
+    @config.patch({"triton.autotune_at_compile_time": True})
+    def test_tuning_while_compiling_takes_them_too(self):
+        """standalone_compile sets this, and so does regional_inductor."""
+        with mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block"):
+            kernels, log = self.choose([x.requires_grad_() for x in large_inputs()])
+        self.assertEqual(len(kernels), 3, log)
 
     def test_a_large_call_takes_them_in_both_directions(self):
         kernels, log = self.choose([x.requires_grad_() for x in large_inputs()])

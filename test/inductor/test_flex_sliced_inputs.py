@@ -26,6 +26,15 @@ class TestTritonViews(TestCase):
             out = torch.compile(last_queries)(flex_attention, *qkv)
         assert_near(out, last_queries(dense_attention, *qkv))
 
+    def test_a_view_as_another_dtype(self, device):
+        def attend(q, k, v):
+            return flex_attention(q, k.view(q.dtype), v.view(q.dtype))
+
+        q, k, v = make_qkv(device, 1, 1, 130, dtype=torch.half, requires_grad=False)
+        with kernels_of(device):
+            out = torch.compile(attend)(q, k.view(torch.int16), v.view(torch.int16))
+        assert_near(out, dense_attention(q, k, v))
+
 
 class TestCppViews(TestCase):
     def test_inputs_and_block_lists(self):

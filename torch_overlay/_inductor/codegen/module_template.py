@@ -3,6 +3,7 @@
 import ast
 from typing import Any
 
+from torch._inductor import config as inductor_config
 from torch._inductor.codegen.triton import texpr
 from torch._inductor.ir import TensorBox
 from torch._inductor.select_algorithm import (
@@ -31,10 +32,11 @@ class ModuleTemplateKernel(TritonTemplateKernel):
     def additional_call_args_and_types(self) -> Any:
         """A plain grid function is called at each launch, even for static sizes.
 
-        The C++ wrapper takes the ``SymbolicGridFn`` in that function's ``for_cpp_wrapper``.
+        Where a launch cannot call Python, the function's ``symbolic`` form stands in.
         """
-        if V.graph.cpp_wrapper:
-            self.grid_fn = getattr(self.grid_fn, "for_cpp_wrapper", self.grid_fn)
+        is_tuned_now = inductor_config.triton.autotune_at_compile_time
+        if V.graph.cpp_wrapper or V.graph.fx_wrapper or is_tuned_now:
+            self.grid_fn = getattr(self.grid_fn, "symbolic", self.grid_fn)
         if isinstance(self.grid_fn, SymbolicGridFn):
             return super().additional_call_args_and_types()
         return (), ()

@@ -31,6 +31,7 @@ def every_problem() -> Iterator[config.Problem]:
 @contextlib.contextmanager
 def _as_on_hopper(backend: str, multiprocessors: int) -> Iterator[None]:
     sanitize = lowering._sanitize_kernel_options_for_triton
+    asked = {} if backend == "AUTO" else {"BACKEND": backend}
     with (
         mock.patch.object(call, "_is_hopper", return_value=True),
         mock.patch.object(graph, "should_assume_input_aligned", tensor_is_aligned),
@@ -38,7 +39,7 @@ def _as_on_hopper(backend: str, multiprocessors: int) -> Iterator[None]:
         mock.patch.object(
             lowering,
             sanitize.__name__,
-            lambda options: sanitize(options | {"BACKEND": backend}),
+            lambda options: sanitize(options | asked),
         ),
     ):
         yield

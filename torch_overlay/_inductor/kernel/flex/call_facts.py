@@ -9,8 +9,8 @@ from torch._inductor.ir import Subgraph, TensorBox
 
 # These say nothing of how to tile, or are promises that those kernels do without.
 NEUTRAL_OPTIONS = frozenset(
-    """BLOCKS_ARE_CONTIGUOUS FLOAT32_PRECISION IS_DIVISIBLE OUTPUT_LOGSUMEXP OUTPUT_MAX
-    PRESCALE_QK ROWS_GUARANTEED_SAFE WRITE_DQ""".split()
+    """BLOCKS_ARE_CONTIGUOUS DETERMINISTIC FLOAT32_PRECISION IS_DIVISIBLE
+    OUTPUT_LOGSUMEXP OUTPUT_MAX PRESCALE_QK ROWS_GUARANTEED_SAFE WRITE_DQ""".split()
 )
 _EXTRA_INPUTS = ("SINKS", "DROPOUT_QUERIES", "DROPOUT_KEYS")
 # In these, the lowering passes on sinks and dropout.

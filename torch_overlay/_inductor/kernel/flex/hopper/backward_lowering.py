@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch._inductor.codegen.gluon_template import GluonTemplate
 from torch._inductor.ir import ExternKernel, FixedLayout, Pointwise, Subgraph, TensorBox
-from torch._inductor.kernel.flex.call_facts import extra_inputs, is_deterministic
+from torch._inductor.kernel.flex.call_facts import extra_inputs
 from torch._inductor.kernel.flex.common import (
     freeze_irnodes,
     infer_dense_strides,
@@ -51,7 +51,7 @@ def _config(
     return backward_config(
         call.problem(q_tables),
         is_half=call.query.get_dtype() == torch.float16,
-        ordered=is_deterministic(),
+        ordered=call.is_deterministic,
         learns=learns,
     )
 

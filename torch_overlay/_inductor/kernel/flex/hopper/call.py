@@ -16,7 +16,7 @@ from torch._inductor.ir import (
     Subgraph,
     TensorBox,
 )
-from torch._inductor.kernel.flex.call_facts import hides_nothing
+from torch._inductor.kernel.flex.call_facts import hides_nothing, is_deterministic
 from torch._inductor.kernel.flex.common import (
     freeze_irnodes,
     load_flex_template,
@@ -57,8 +57,8 @@ def grid(tiles: int, steps: int, meta: dict[str, Any]) -> tuple[int, int, int]:
     return _whole_grid(tiles, steps, meta)
 
 
-# The C++ wrapper cannot ask for the carveout.
-grid.for_cpp_wrapper = _whole_grid  # type: ignore[attr-defined]
+# For the wrappers that cannot ask for the carveout.
+grid.symbolic = _whole_grid  # type: ignore[attr-defined]
 
 
 def load_template(name: str) -> GluonTemplate:
@@ -172,6 +172,10 @@ class HopperCall:
     @property
     def multiprocessors(self) -> int:
         return DeviceProperties.create(self.query.get_device()).multi_processor_count
+
+    @property
+    def is_deterministic(self) -> bool:
+        return is_deterministic() or "DETERMINISTIC" in self.kernel_options
 
     @property
     def has_mask_mod(self) -> bool:

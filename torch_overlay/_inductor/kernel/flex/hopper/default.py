@@ -7,7 +7,6 @@ from torch._inductor import config
 from torch._inductor.ir import ComputedBuffer, Loops
 from torch._inductor.kernel.flex.call_facts import (
     EXTRA_OPTIONS,
-    is_deterministic,
     NEUTRAL_OPTIONS,
 )
 from torch._inductor.virtualized import V
@@ -55,7 +54,7 @@ def _too_small(call: HopperCall) -> str | None:
     is_less = V.graph.sizevars.statically_known_lt
     if is_less(q_length, _MIN_LENGTH) or is_less(kv_length, _MIN_LENGTH):
         return f"there are fewer than {_MIN_LENGTH} queries or keys"
-    if is_deterministic():
+    if call.is_deterministic:
         return None  # A row's result must not depend on the size of its batch.
     if is_less(batch * heads * q_length * kv_length, _MIN_PAIRS):
         return "the call is too small to repay its extra launches"
