@@ -17,6 +17,7 @@ from composability_cells import (
     add_run_options,
     CELLS,
     FEATURES,
+    PAIRED,
     PAIRS,
     parse_cell,
     ranks_of,
@@ -64,14 +65,12 @@ def table(
     lines = [
         f"Stock / patched {title}. ✓ is right, and – is not offered. The diagonal has each feature alone.",
         "",
-        row("", *FEATURES.values()),
-        row(*["---"] * (len(FEATURES) + 1)),
+        row("", *map(FEATURES.__getitem__, PAIRED)),
+        row(*["---"] * (len(PAIRED) + 1)),
     ]
-    for second, name in FEATURES.items():
-        cells = [
-            first if first == second else f"{first}+{second}" for first in FEATURES
-        ]
-        lines.append(row(name, *map(signs, cells)))
+    for second in PAIRED:
+        cells = [first if first == second else f"{first}+{second}" for first in PAIRED]
+        lines.append(row(FEATURES[second], *map(signs, cells)))
     lines += ["", row("Stack", "Ranks", "Stock / patched"), row(*["---"] * 3)]
     for stack in STACKS:
         names = ", ".join(FEATURES[feature] for feature in stack.split("+"))

@@ -11,12 +11,17 @@ FEATURES = {
     "pp": "Pipeline",
     "ep": "Expert",
     "cp": "Context",
+    "machines": "Across machines",
     "checkpointing": "Checkpointing",
     "compiled": "Compiled",
     "traced": "Traced",
 }
-PARALLELISMS = ("fsdp", "tp", "pp", "ep", "cp")
+# "machines" gives context parallelism a second dimension, so it is only in stacks.
+PAIRED = [feature for feature in FEATURES if feature != "machines"]
+PARALLELISMS = ("fsdp", "tp", "pp", "ep", "cp", "machines")
 STACKS = [
+    "cp+machines+checkpointing+compiled",
+    "fsdp+cp+machines+traced",
     "fsdp+tp+pp+checkpointing+compiled",
     "fsdp+tp+ep+cp+checkpointing+traced",
     "fsdp+tp+pp+ep+cp+checkpointing+compiled",
@@ -25,10 +30,10 @@ STACKS = [
 # A step is either compiled or traced.
 PAIRS = [
     "+".join(pair)
-    for pair in itertools.combinations(FEATURES, 2)
+    for pair in itertools.combinations(PAIRED, 2)
     if pair != ("compiled", "traced")
 ]
-CELLS = [*FEATURES, *PAIRS, *STACKS]
+CELLS = [*PAIRED, *PAIRS, *STACKS]
 
 
 class Result(NamedTuple):
@@ -58,6 +63,8 @@ def parse_cell(text: str) -> str:
             f"{text!r} is no cell. Join some of {', '.join(FEATURES)} with '+', and "
             "take at most one of the last two."
         )
+    if "machines" in features:
+        features.add("cp")
     return "+".join(feature for feature in FEATURES if feature in features)
 
 

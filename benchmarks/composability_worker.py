@@ -88,7 +88,11 @@ def layout_of(cell: str, backend: str) -> Layout:
     pp, fsdp, cp, tp = (1 + (name in features) for name in ("pp", "fsdp", "cp", "tp"))
     execution = features[-1] if features[-1] in ("compiled", "traced") else "eager"
     checkpointing = "checkpointing" in features
-    return Layout(pp, fsdp, cp, tp, "ep" in features, checkpointing, execution, backend)
+    gpus = 1 + ("machines" in features)
+    sizes = pp, fsdp, cp * gpus, tp
+    return Layout(
+        *sizes, "ep" in features, checkpointing, execution, backend, cp_gpus=gpus
+    )
 
 
 def errors_of_step(trainer: Trainer, step: dict[str, Any]) -> dict[str, float]:

@@ -53,6 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--pp", type=positive, default=1, help="pipeline stages")
     add("--microbatches", type=positive, default=2, help="of a pipeline")
     add("--cp", type=positive, default=1, help="ranks that split each row")
+    add("--cp-gpus", type=positive, default=1, help="of those, the ones in a machine")
     add("--ep", action="store_true", help="split the experts over replicas and --cp")
     add("--checkpointing", action="store_true", help="recompute layers in the backward")
     add(

@@ -32,6 +32,7 @@ class Layout:
     execution: str = "eager"  # Or "compiled" or "traced".
     backend: str = "inductor"
     microbatches: int = 2
+    cp_gpus: int = 1  # Of the ranks of cp, those in one machine. They trade heads.
 
     def replicas(self, ranks: int, c: Config, rows: int) -> int:
         """Returns dp, once it has checked that everything divides."""
@@ -40,6 +41,7 @@ class Layout:
         row_parts = self.fsdp * dp * (self.microbatches if self.pp > 1 else 1)
         for name, size, parts in [
             ("ranks", ranks, used),
+            ("ranks of --cp", self.cp, self.cp_gpus),
             ("layers", c.layers, self.pp),
             ("heads", c.heads, self.tp),
             ("experts", c.experts, dp * self.cp if self.ep else 1),
@@ -60,12 +62,13 @@ class Trainer:
         self.model, self.layout, self.tokens_a_step = model, layout, rows * length
         self.device = model.head.weight.device
         dp = layout.replicas(dist.get_world_size(), model.config, rows)
+        cp = layout.cp // layout.cp_gpus, layout.cp_gpus
         self.mesh = mesh = init_device_mesh(
             self.device.type,
-            (layout.pp, layout.fsdp, dp, layout.cp, layout.tp),
-            mesh_dim_names=("pp", "fsdp", "dp", "cp", "tp"),
+            (layout.pp, layout.fsdp, dp, *cp, layout.tp),
+            mesh_dim_names=("pp", "fsdp", "dp", "cp", "cp_gpus", "tp"),
         )
-        self.replicas = mesh["dp", "cp"]._flatten("replicas")
+        self.replicas = mesh["dp", "cp", "cp_gpus"]._flatten("replicas")
         self.make_mask: Callable[[Tensor], BlockMask] = document_mask
         self.traced_step: Callable[..., Any] | None = None
 
@@ -167,7 +170,7 @@ class Trainer:
         mask = self.make_mask(tokens)
         if layout.cp > 1:
             tokens, labels, positions, mask = parallelize.shard_sequence(
-                tokens, labels, positions, mask, mesh["cp"]
+                tokens, labels, positions, mask, mesh["cp", "cp_gpus"]
             )
 
         self.optimizer.zero_grad()

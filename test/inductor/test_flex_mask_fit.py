@@ -88,7 +88,7 @@ class TestFit(TestCase):
         return call.args[4][2].meta["val"]
 
     def test_lists_are_kept_if_mask_mod_does_not_read_b(self):
-        mask_mod = and_masks(lambda b, h, i, j: j < 5)  # calls b.new_ones
+        mask_mod = and_masks(lambda b, h, i, j: j.type_as(b) < 5)  # calls b.new_ones
         for batch in (None, 3, 9):
             block_mask = create_block_mask(mask_mod, batch, None, 3, 256, "cpu")
             with warnings.catch_warnings():

@@ -9,17 +9,13 @@ from typing import Any
 
 import torch
 from torch import fx, Tensor
+from torch.nn.attention._mod_reads import operands_read
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 # A kernel option that says that the lists only summarize mask_mod. It ends here.
 FROM_MASK_MOD = "FROM_MASK_MOD"
 
-# These take the device or dtype of their first argument, and not its value.
-_FACTORIES = {
-    *("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
-    *("empty_like", "full_like", "ones_like", "zeros_like"),
-}
 _AXES = (("batches", "b", "B"), ("heads", "h", "H"))
 
 
@@ -32,8 +28,7 @@ def _reads(mask_mod: Callable[..., Tensor], position: int) -> bool:
     for node in graph.nodes:
         name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
         sources: list[fx.Node] = []
-        args = node.args[1:] if name in _FACTORIES else node.args
-        fx.node.map_arg((args, node.kwargs), sources.append)
+        fx.node.map_arg((operands_read(name, node.args), node.kwargs), sources.append)
         if not dependents.isdisjoint(sources):
             dependents.add(node)
     return graph.output_node() in dependents

@@ -44,8 +44,9 @@ def penalty(score, b, h, i, j):
     return score - 0.002 * (h + 1) * (i - j).abs()
 
 
-def check_on_ranks(device, dtype, head_dim, score_mod):
-    case, mesh = TestCase(), init_device_mesh(device, (dist.get_world_size(),))
+def check_on_ranks(device, dtype, head_dim, score_mod, gpus=1):
+    case = TestCase()
+    mesh = init_device_mesh(device, (dist.get_world_size() // gpus, gpus))
     options = {"kv_heads": 2, "value_dim": min(head_dim, 128), "dtype": dtype}
     inputs = make_qkv(device, 2, 4, LENGTH, head_dim, **options)
     cotangent = torch.randn(2, 4, LENGTH, options["value_dim"], device=device).to(dtype)
@@ -111,6 +112,9 @@ class TestContextParallelHopper(TestCase):
         self, device, world_size, dtype, head_dim, score_mod
     ):
         run_on_ranks(world_size, device, check_on_ranks, dtype, head_dim, score_mod)
+
+    def test_across_machines(self, device):
+        run_on_ranks(4, device, check_on_ranks, torch.bfloat16, 128, penalty, 2)
 
 
 instantiate_device_type_tests(TestContextParallelHopper, globals(), only_for=("cuda",))

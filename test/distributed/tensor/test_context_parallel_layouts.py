@@ -5,8 +5,6 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.pipelining.microbatch import split_args_kwargs_into_chunks
-from torch.distributed.tensor import DTensor, Shard
-from torch.distributed.tensor.experimental._attention import _context_parallel_shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     parallelize_module,
@@ -14,7 +12,6 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.attention.flex_attention import (
     create_block_mask,
-    flex_attention,
 )
 from torch.testing._internal.common_context_parallel import (
     assert_sum_near,
@@ -24,16 +21,12 @@ from torch.testing._internal.common_context_parallel import (
     make_batch,
     make_plan,
     PACKINGS,
-    penalty,
     step,
 )
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_fake_world import fake_world
 from torch.testing._internal.common_flex_attention import (
     allow_cpu_gradients,
-    assert_near,
-    dense_attention,
-    make_qkv,
 )
 from torch.testing._internal.common_ranks import run_on_ranks
 from torch.testing._internal.common_utils import run_tests, TestCase
@@ -73,22 +66,6 @@ def train_on_four_ranks(device):
 
 
 class TestContextParallelLayouts(TestCase):
-    def test_a_row_of_dtensors_keeps_its_positions(self, device):
-        """A mask of one row, whose function reads b, is built anew for each shard."""
-        self.enterContext(fake_world(4, rank=3))
-        q, k, v = make_qkv(device, requires_grad=False)
-        mesh = init_device_mesh(q.device.type, (2, 2), mesh_dim_names=("dp", "cp"))
-        by_row = lambda b, h, i, j: i + 50 * b >= j
-        mask = create_block_mask(by_row, None, None, 256, 256, device)
-        (mask,) = _context_parallel_shard(mesh["cp"], [mask], [2])
-        rows = [
-            DTensor.from_local(x[1:], mesh["dp"], [Shard(0)])
-            for x in (q[:, :, 128:], k, v)
-        ]
-        attend = torch.compile(flex_attention, backend="eager", fullgraph=True)
-        out = attend(*rows, penalty, mask).to_local()
-        assert_near(out, dense_attention(q, k, v, by_row, penalty)[1:, :, 128:])
-
     def test_microbatches_need_the_keys_of_each_row(self, device):
         by_row = create_block_mask(lambda b, h, i, j: j <= i + b, 1, 1, 8, 8, device)
         with fake_world(2), self.assertRaisesRegex(ValueError, "may read b"):

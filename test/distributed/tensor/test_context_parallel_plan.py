@@ -1,6 +1,5 @@
 # Owner(s): ["oncall: distributed"]
 
-import copy
 import random
 from unittest import mock
 
@@ -289,13 +288,20 @@ class TestContextParallelPlan(TestCase):
             self.assertLess(report.imbalance, 1.05)
             self.assertLess(sum(report.received), report.all_gather)
 
-    def test_copies_keep_the_exchange(self, device):
-        with fake_world(2):
+    def test_slices_keep_their_place(self, device):
+        with fake_world(2, rank=1):
             mask = make_plan(window(device, 40)).block_mask
-        move = torch.compile(lambda m: m.to(device), backend="eager", fullgraph=True)
-        for other in (copy.deepcopy(mask), move(mask)):
-            for name in mask._added_attrs:
-                self.assertEqual(getattr(other, name), getattr(mask, name))
+        whole, part = mask._shard, mask[0, :, 2:4]._shard
+        self.assertEqual(part.query_positions, whole.query_positions[32:64])
+        self.assertEqual(part.key_positions, whole.key_positions)
+        self.assertEqual(part.exchange, whole.exchange._replace(key_length=112))
+        cropped = mask._adjust(40, 224)._shard
+        self.assertEqual(cropped.query_positions, whole.query_positions[:40])
+        self.assertEqual(
+            mask._adjust(40, 224)[:, :, 2]._shard.query_positions.numel(), 8
+        )
+        with self.assertRaisesRegex(ValueError, "plan again"):
+            mask._adjust(112, 112)
 
     def test_bad_input(self, device):
         mask, refuses = window(device, 40), self.assertRaisesRegex
@@ -314,10 +320,12 @@ class TestContextParallelPlan(TestCase):
                 make_plan(mask._adjust(195, 200)).unshard(torch.ones(112), 0)
             with refuses(ValueError, "exchange must be"):
                 make_plan(mask, exchange="ring")
+            with refuses(ValueError, "head_groups must be"):
+                make_plan(mask, head_groups=0)
             with refuses(ValueError, "max_keys is 112"):
                 make_plan(mask, max_keys=112)
             with refuses(ValueError, "1-D mesh"):
-                mesh = init_device_mesh(torch.device(device).type, (1, 2))
+                mesh = init_device_mesh(torch.device(device).type, (1, 1, 2))
                 experimental.ContextParallelPlan(mask, mesh)
             with refuses(ValueError, "is for 200 tokens"):
                 plan.shard(torch.ones(3), 0)

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.experimental._attention import (
     _context_parallel_shard,
     _ContextParallel,
@@ -202,6 +203,28 @@ class TestContextParallelPositions(TestCase):
             with self.assertRaisesRegex(ValueError, "come with the mask"):
                 style.flex_input_fn(None, (q, k, v, score_mod), {}, mesh)
             _context_parallel_shard(mesh, [q], [2])
+
+    def test_a_row_of_dtensors_keeps_its_positions(self, device):
+        """A mask of one row, whose function reads b, is built anew for each shard."""
+        self.enterContext(fake_world(4, rank=3))
+        q, k, v = make_qkv(device, requires_grad=False)
+        mesh = init_device_mesh(q.device.type, (2, 2), mesh_dim_names=("dp", "cp"))
+        by_row = lambda b, h, i, j: i + 50 * b >= j
+        mask = create_block_mask(by_row, None, None, 256, 256, device)
+        (mask,) = _context_parallel_shard(mesh["cp"], [mask], [2])
+        rows = [
+            DTensor.from_local(x[1:], mesh["dp"], [Shard(0)])
+            for x in (q[:, :, 128:], k, v)
+        ]
+        attend = torch.compile(flex_attention, backend="eager", fullgraph=True)
+        out = attend(*rows, penalty, mask).to_local()
+        assert_near(out, dense_attention(q, k, v, by_row, penalty)[1:, :, 128:])
+
+    def test_a_slice_keeps_its_positions(self, device):
+        _, (q, k, v), mask = self.second_of_two(device)
+        part = mask._adjust(50, 256)
+        out = flex_attention(q[:, :, 128:178], k, v, penalty, part)
+        assert_near(out, dense_attention(q, k, v, causal, penalty)[:, :, 128:178])
 
     def test_score_mod_sees_global_positions(self, device):
         run_on_ranks(2, device, attend_with_penalty)

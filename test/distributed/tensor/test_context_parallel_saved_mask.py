@@ -1,5 +1,6 @@
 # Owner(s): ["oncall: distributed"]
 
+import copy
 import io
 
 import torch
@@ -13,7 +14,7 @@ from torch.testing._internal.common_utils import run_tests, TestCase
 
 
 class TestSavedMask(TestCase):
-    def test_loaded_mask_keeps_the_exchange(self, device):
+    def test_loaded_and_copied_masks_keep_the_exchange(self, device):
         with fake_world(2):
             mask = make_plan(
                 spans_mask(device, [(0, 200)], 200, block_size=16)
@@ -22,8 +23,10 @@ class TestSavedMask(TestCase):
         torch.save(mask, file)
         file.seek(0)
         loaded = torch.load(file, weights_only=True)
-        for name in ("_exchange_routes", *mask._added_attrs):
-            self.assertEqual(getattr(loaded, name), getattr(mask, name))
+        move = torch.compile(lambda m: m.to(device), backend="eager", fullgraph=True)
+        self.assertIsNotNone(mask._shard.exchange)
+        for other in (loaded, copy.deepcopy(mask), move(mask)):
+            self.assertEqual(other._shard, mask._shard)
 
 
 instantiate_device_type_tests(TestSavedMask, globals(), only_for=("cpu", "cuda"))

@@ -17,10 +17,10 @@ from torch.testing._internal.common_utils import run_tests, TestCase
 
 
 @allow_cpu_gradients()
-def train_through_one_graph(device):
-    mesh, model = init_device_mesh(device, (2,)), Layer().to(device)
-    batches = [make_batch(model, mesh, cuts) for cuts in PACKINGS]
-    sharded = data_parallel(model, mesh)
+def train_through_one_graph(device, shape, options):
+    mesh, model = init_device_mesh(device, shape), Layer().to(device)
+    batches = [make_batch(model, mesh, cuts, **options) for cuts in PACKINGS]
+    sharded = data_parallel(model, init_device_mesh(device, (mesh.size(),)))
     traced = trace_step(checkpointed_step, sharded, *batches[0][:2])
     for x, mask, expected in batches:
         assert_mean_near(traced(sharded, x, mask), expected, mesh)
@@ -28,7 +28,10 @@ def train_through_one_graph(device):
 
 class TestContextParallelTraced(TestCase):
     def test_one_graph_serves_every_packing(self, device):
-        run_on_ranks(2, device, train_through_one_graph)
+        run_on_ranks(2, device, train_through_one_graph, (2,), {"head_groups": 2})
+
+    def test_one_graph_across_machines(self, device):
+        run_on_ranks(4, device, train_through_one_graph, (2, 2), {"refetch": True})
 
 
 instantiate_device_type_tests(

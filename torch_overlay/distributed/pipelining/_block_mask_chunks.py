@@ -2,21 +2,27 @@
 
 import copy
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention._block_mask_pytree import assemble, attributes_of, rebuilt
+from torch.nn.attention._block_mask_pytree import assemble, attributes_of
 from torch.nn.attention._captures import split_captures
+from torch.nn.attention._mask_cuts import (  # noqa: F401 (pickles name _from_row here)
+    _from_row,
+    covers,
+    cut,
+    rebuilt,
+    ROWS,
+    tables_along,
+    uncut_rows,
+)
+from torch.nn.attention._mask_shard import MaskShard
 from torch.nn.attention._traced_mod import indexed_dims, reads_argument
 from torch.nn.attention.flex_attention import BlockMask
 from torch.utils._pytree import tree_flatten, tree_unflatten
-
-
-_BATCH_ARGUMENT = 0
 
 
 def is_mask(value: Any) -> bool:
@@ -28,40 +34,9 @@ def without_masks(values: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(value for value in values if not is_mask(value))
 
 
-def _from_row(
-    mask_mod: Callable[..., Tensor],
-    first_row: Tensor,
-    b: Tensor,
-    h: Tensor,
-    i: Tensor,
-    j: Tensor,
-) -> Tensor:
-    return mask_mod(b + first_row, h, i, j)
-
-
-def _parts(mask: BlockMask) -> tuple[Callable[..., Tensor], Tensor | int]:
-    """The whole batch's function, and where in that batch the mask starts."""
-    mod = mask.mask_mod
-    if isinstance(mod, functools.partial) and mod.func is _from_row:
-        return mod.args[0], mod.args[1]
-    return mod, 0
-
-
-def _tables(mask: BlockMask) -> dict[str, Tensor]:
-    tables = {name: getattr(mask, name) for name in mask._TENSOR_ATTRS}
-    return {name: table for name, table in tables.items() if table is not None}
-
-
 def take_rows(mask: BlockMask, start: int, stop: int | None) -> BlockMask:
-    attributes = attributes_of(mask)
-    for name, table in _tables(mask).items():
-        if table.size(0) > 1:
-            attributes[name] = table[start:stop]
-    mask_mod, first_row = _parts(mask)
-    # As a tensor, so that all microbatches share one compiled graph.
-    offset = torch.full((), start, dtype=torch.int32, device=mask.kv_indices.device)
-    attributes["mask_mod"] = functools.partial(_from_row, mask_mod, offset + first_row)
-    return assemble(type(mask), attributes)
+    rows = (mask.kv_num_blocks.size(ROWS) if stop is None else stop) - start
+    return cut(mask, MaskShard(first_row=start), rows, shares_graph=True)
 
 
 def _tells_rows_apart(mask: BlockMask, batch_size: int | None) -> bool:
@@ -70,10 +45,10 @@ def _tells_rows_apart(mask: BlockMask, batch_size: int | None) -> bool:
     if (program := template.program_or_none()) is None:
         return batch_size is not None
     # A function that holds fewer rows than the batch was written for one microbatch.
-    return reads_argument(program, _BATCH_ARGUMENT) and all(
+    return reads_argument(program, ROWS) and all(
         dim is None or leaf.size(dim) >= (batch_size or 2)
         for i, leaf in enumerate(leaves)
-        for dim in indexed_dims(program, i, _BATCH_ARGUMENT)
+        for dim in indexed_dims(program, i, ROWS)
     )
 
 
@@ -92,9 +67,7 @@ def split_mask(
                 "Build it with B set to the batch size."
             )
         rows = batch_size
-        if getattr(
-            mask, "_from_mask_mod", False
-        ):  # its tables were computed for row 0 alone
+        if not covers(mask, ROWS, rows):
             mask = rebuilt(mask, rows, mask.shape[1])
     size, larger = divmod(rows, num_chunks)
     bounds = [i * size + min(i, larger) for i in range(num_chunks + 1)]
@@ -148,10 +121,10 @@ def _is_same_function(
 
 
 def merge_masks(chunks: Sequence[BlockMask]) -> BlockMask:
-    mask_mods, first_rows = zip(*map(_parts, chunks))
+    mask_mods, first_rows = zip(*map(uncut_rows, chunks))
     starts = [int(row) for row in first_rows]
     rows = [chunk.kv_num_blocks.size(0) for chunk in chunks]
-    tables = [_tables(chunk) for chunk in chunks]
+    tables = [tables_along(chunk, ROWS) for chunk in chunks]
     is_consecutive = starts == list(itertools.accumulate(rows[:-1], initial=starts[0]))
     shares_tables = (
         set(rows) == {1}

@@ -12,14 +12,11 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.nn.attention._block_mask_pytree import assemble, attributes_of, rebuilt
+from torch.nn.attention._block_mask_pytree import assemble, attributes_of
 from torch.nn.attention._captures import split_captures
-from torch.nn.attention._traced_mod import (
-    indexed_dims,
-    Program,
-    reads_argument,
-    TracedScoreMod,
-)
+from torch.nn.attention._mask_cuts import covers, cut, rebuilt
+from torch.nn.attention._mask_shard import MaskShard
+from torch.nn.attention._traced_mod import indexed_dims, Program, TracedScoreMod
 from torch.nn.attention.flex_attention import (
     AuxOutput,
     AuxRequest,
@@ -87,6 +84,7 @@ class _Plan:
             self.key_dims.append(dim if follows else None)
         self.rows = _local_span(query.size(_BATCH), _BATCH, self.query_dims, self.mesh)
         self.heads = _local_span(query.size(_HEADS), _HEADS, self.query_dims, self.mesh)
+        self.shard = MaskShard(self.rows.start, self.heads.start)
 
     def to_local(self, tensor: DTensor, dims: Sequence[int | None]) -> Tensor:
         """Where ranks do different work on the same copy, its gradient is their sum."""
@@ -222,10 +220,7 @@ def _local_score_mod(
         mod: Any = _ScoreModOnShards(program, template.inputs_for(local), origins)
     else:
         mod = template.fill(local)
-    first_row, first_head = plan.rows.start, plan.heads.start
-    return lambda score, b, h, i, j: mod(
-        score, b + first_row, h + first_head, i, j
-    ), local
+    return plan.shard.globalized(mod), local
 
 
 def _local_mask(
@@ -233,37 +228,21 @@ def _local_mask(
 ) -> BlockMask:
     attributes = attributes_of(mask)
     for name in mask._TENSOR_ATTRS:
-        table = _whole(plan, attributes[name])
-        if table is None:
-            continue
-        for dim, span in ((_BATCH, plan.rows), (_HEADS, plan.heads)):
-            if 1 < table.size(dim) < query.size(dim):
-                raise ValueError(
-                    f"block_mask has shape {mask.shape}, but the DTensor query has the global "
-                    f"shape {tuple(query.shape)}. Build the mask for all rows and heads."
-                )
-            if table.size(dim) > 1:
-                table = table.narrow(dim, span.start, span.size)
-        attributes[name] = table.contiguous()
-
+        attributes[name] = _whole(plan, attributes[name])
     captures, template = split_captures(mask.mask_mod, like)
-    mod = template.fill([_whole(plan, capture) for capture in captures])
-    first_row, first_head = plan.rows.start, plan.heads.start
-    attributes["mask_mod"] = lambda b, h, i, j: mod(b + first_row, h + first_head, i, j)
-    local = assemble(type(mask), attributes)
-
-    # Tables that were computed for index 0 alone would pass for those of a one-row shard.
-    spans = (plan.rows, plan.heads)
-    if (
-        getattr(mask, "_from_mask_mod", False)
-        and plan.rows.size > 0
-        and plan.heads.size > 0
-    ):
-        for dim in (_BATCH, _HEADS):
-            if mask.shape[dim] == spans[dim].size == 1 < query.size(dim):
-                program = template.program_or_none()
-                if program is None or reads_argument(program, dim):
-                    return rebuilt(local, plan.rows.size, plan.heads.size)
+    attributes["mask_mod"] = template.fill([_whole(plan, x) for x in captures])
+    whole = assemble(type(mask), attributes)
+    if any(1 < whole.shape[dim] < query.size(dim) for dim in (_BATCH, _HEADS)):
+        raise ValueError(
+            f"block_mask has shape {mask.shape}, but the DTensor query has the global "
+            f"shape {tuple(query.shape)}. Build the mask for all rows and heads."
+        )
+    sizes = plan.rows.size, plan.heads.size
+    local = cut(whole, plan.shard, *sizes)
+    # Lists that were computed for index 0 alone would pass for those of a one-row shard.
+    for dim in (_BATCH, _HEADS) if sizes[0] > 0 and sizes[1] > 0 else ():
+        if sizes[dim] == 1 and not covers(whole, dim, query.size(dim)):
+            return rebuilt(local, *sizes)
     return local
 
 

@@ -45,26 +45,12 @@ def attributes_of(mask: "BlockMask") -> dict[str, Any]:
         names = [*mask._TENSOR_ATTRS, *mask._CONTEXT_ATTRS]
         if hasattr(mask, "_from_mask_mod"):
             names.append("_from_mask_mod")
-        if hasattr(mask, "_added_attrs"):  # so a mask may name those that it has gained
+        if mask._shard is not None:
             names += ["_added_attrs", *mask._added_attrs]
         return {name: getattr(mask, name) for name in names}
     attributes = dict(vars(mask))
     attributes.pop("_extent", None)  # which a pickle from release 1 may hold
     return attributes
-
-
-def rebuilt(mask: "BlockMask", rows: int, heads: int) -> "BlockMask":
-    """A mask with new tables from the same function, which keeps the attributes it gained."""
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    if hasattr(mask, "_exchange_group"):  # which fetches keys by the old tables
-        raise ValueError(
-            "mask_mod may read b or h, but the ContextParallelPlan knows the keys for "
-            "index 0 only. Create its mask with the whole batch's B and H."
-        )
-    sizes, device = (rows, heads, *mask.seq_lengths), mask.kv_indices.device
-    new = create_block_mask(mask.mask_mod, *sizes, device, mask.BLOCK_SIZE)
-    return assemble(type(mask), {**attributes_of(mask), **attributes_of(new)})
 
 
 def _is_same_setting(first: Any, second: Any) -> bool:

@@ -1,7 +1,6 @@
-"""What flex_attention does differently when a rank holds a shard of the sequence.
+"""Gives a score_mod global positions under the older entry points of context parallelism.
 
-A mask for such a shard knows the global position of each query and key. Its positions are
-int32 tensors of shape ``(length,)`` or ``(batch, length)``, with -1 for padding.
+Those once gave it the shard's own, so a score_mod that seems to make up for that keeps them.
 """
 
 import contextlib
@@ -14,6 +13,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch import Tensor
 from torch.nn.attention._captures import Mod, split_captures
+from torch.nn.attention._mask_shard import MaskShard, set_shard
 from torch.nn.attention._shard_offsets import (
     KEY_ARGUMENT,
     looks_up_shard,
@@ -47,13 +47,6 @@ def sharded_for_sdpa(lengths: Iterable[int]) -> Iterator[None]:
         _sdpa_shard_lengths = previous
 
 
-def attach(mask: "BlockMask", **attributes: Any) -> None:
-    """Adds attributes that also follow the copies made inside torch.compile."""
-    names = tuple(dict.fromkeys([*getattr(mask, "_added_attrs", ()), *attributes]))
-    for name, value in {**attributes, "_added_attrs": names}.items():
-        setattr(mask, name, value)
-
-
 def attach_positions(
     mask: "BlockMask", rank: int, world_size: int, indices: Tensor | None
 ) -> None:
@@ -66,17 +59,10 @@ def attach_positions(
     else:
         keys = indices.squeeze(0)
         queries = keys[..., first : first + length]
-    attach(
-        mask,
-        _query_positions=queries.to(device, torch.int32, copy=True).contiguous(),
-        _key_positions=keys.to(device, torch.int32, copy=True).contiguous(),
-        _shard_rank=rank if world_size > 1 else None,
-        score_mod_positions=None,
+    queries, keys = (
+        x.to(device, torch.int32, copy=True).contiguous() for x in (queries, keys)
     )
-
-
-def is_shard(mask: "BlockMask | None") -> bool:
-    return hasattr(mask, "_query_positions")
+    set_shard(mask, MaskShard(0, 0, queries, keys, rank if world_size > 1 else None))
 
 
 def _trace(score_mod: Mod, query: Tensor) -> tuple[Program | None, Sequence[Any]]:
@@ -110,12 +96,12 @@ _warn_of_guessing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def _takes_local(score_mod: Mod, mask: Any, query: Tensor) -> bool:
     """Whether score_mod was written for the shard's own positions. Raises if it may be."""
-    choice = getattr(mask, "score_mod_positions", None)
+    choice = mask.score_mod_positions
     if choice not in (None, "local", "global"):
         raise ValueError(
             f'score_mod_positions must be "local", "global" or None, but is {choice!r}.'
         )
-    rank = getattr(mask, "_shard_rank", None)
+    rank = mask._shard.rank
     if choice is not None or rank is None:
         return choice == "local"
     program, inputs = _trace(score_mod, query)
@@ -135,17 +121,14 @@ def _takes_local(score_mod: Mod, mask: Any, query: Tensor) -> bool:
 
 
 def at_global_positions(score_mod: Mod | None, mask: Any, query: Tensor) -> Mod | None:
-    if score_mod is None or not is_shard(mask) or _takes_local(score_mod, mask, query):
+    if score_mod is None or mask is None or mask._shard is None:
         return score_mod
-    queries, keys = mask._query_positions, mask._key_positions
-    if queries.dim() == 1:
-        return lambda score, b, h, i, j: score_mod(
-            score, b, h, queries[i].clamp(min=0), keys[j].clamp(min=0)
-        )
-    if queries.size(0) == query.size(0):
-        return lambda score, b, h, i, j: score_mod(
-            score, b, h, queries[b, i], keys[b, j]
-        )
+    # A ContextParallelPlan sees to its own masks.
+    if _takes_local(score_mod, mask, query) or mask._shard.exchange is not None:
+        return score_mod
+    queries = mask._shard.query_positions
+    if queries.dim() == 1 or queries.size(0) == query.size(0):
+        return mask._shard.globalized(score_mod)
     if _reads(_trace(score_mod, query)[0], QUERY_ARGUMENT, KEY_ARGUMENT):
         raise ValueError(
             f"score_mod reads positions, and block_mask was load-balanced for each of "
@@ -212,7 +195,7 @@ def check_has_positions(
 def check_not_sharded_for_sdpa(key: Tensor, mask: "BlockMask | None") -> None:
     if (
         _sdpa_shard_lengths
-        and not is_shard(mask)
+        and (mask is None or mask._shard is None)
         and key.size(-2) in _sdpa_shard_lengths
     ):
         raise NotImplementedError(

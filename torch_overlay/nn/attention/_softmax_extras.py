@@ -143,8 +143,8 @@ def place_extras(
     options["OUTPUT_LOGSUMEXP"] = options["OUTPUT_LOGSUMEXP"] or query.is_cpu
     if (dropout := options.pop("DROPOUT", None)) is None:
         return
-    if hasattr(mask, "_query_positions"):
-        queries, keys = mask._query_positions, mask._key_positions
+    if mask._shard is not None:
+        queries, keys = mask._shard.query_positions, mask._shard.key_positions
         if queries.dim() == 2 and queries.size(0) != query.size(0):
             raise ValueError(
                 f"Dropout needs positions, and block_mask was load-balanced for each of "

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.attention._mod_reads import operands_read
 
 
 Program: TypeAlias = tuple[int, tuple[Any, ...], Any]
@@ -144,11 +145,11 @@ def reads_argument(program: Program, position: int) -> bool:
     """Whether the value of an argument matters, and not only its dtype and device."""
     _, steps, result = program
     register = ("register", position)
-    return result == register or any(
-        register in arguments_of(step)
-        for step in steps
-        if not (step[0].startswith("aten.new_") or "_like." in step[0])
-    )
+    for operation, args, kwargs in steps:
+        name = operation.split(".")[1] if "." in operation else operation
+        if register in arguments_of((operation, operands_read(name, args), kwargs)):
+            return True
+    return result == register
 
 
 def indexed_dims(program: Program, input_index: int, position: int) -> list[int | None]:

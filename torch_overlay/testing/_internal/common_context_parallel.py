@@ -90,7 +90,9 @@ def checkpointed_step(model: nn.Module, x: Tensor, mask: Any) -> Sequence[Tensor
     return torch.autograd.grad(error(out, x), list(model.parameters()))
 
 
-def make_batch(reference: nn.Module, mesh: DeviceMesh, cuts: Sequence[int]) -> Batch:
+def make_batch(
+    reference: nn.Module, mesh: DeviceMesh, cuts: Sequence[int], **options: Any
+) -> Batch:
     device = mesh.device_type
     ids = document_ids(device, *cuts, length=LENGTH)
 
@@ -98,7 +100,7 @@ def make_batch(reference: nn.Module, mesh: DeviceMesh, cuts: Sequence[int]) -> B
         return ids[b, i] == ids[b, j]
 
     mask = create_block_mask(mask_mod, len(cuts), None, LENGTH, LENGTH, device)
-    plan = experimental.ContextParallelPlan(mask, mesh)
+    plan = experimental.ContextParallelPlan(mask, mesh, **options)
     x = torch.randn(len(cuts), LENGTH, 8, device=device)
     expected = step(copy.deepcopy(reference).double(), x.double(), mask_mod)
     return plan.shard(x, 1), plan.block_mask, expected
@@ -117,7 +119,8 @@ def assert_sum_near(
 ) -> None:
     for ours, theirs in zip(grads, expected, strict=True):
         total = ours.full_tensor() if isinstance(ours, DTensor) else ours.contiguous()
-        dist.all_reduce(total, group=mesh.get_group())
+        for group in mesh.get_all_groups():
+            dist.all_reduce(total, group=group)
         assert_near(total, theirs)
 
 

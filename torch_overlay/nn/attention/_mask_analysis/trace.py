@@ -18,6 +18,7 @@ from torch._C._functorch import (
     is_functorch_wrapped_tensor,
 )
 from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
+from torch.nn.attention._mod_reads import CASTS, FACTORIES
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -60,9 +61,9 @@ _ELEMENTWISE = {
 }
 _SPECIAL = {
     "clamp": "clip",
-    "cast": "to _to_copy type type_as bool byte char short int long float double "
-    "clone contiguous detach alias",
-    "filled": "new_ones new_zeros new_full ones_like zeros_like full_like",
+    "cast": " ".join(CASTS) + " _to_copy type bool byte char short int long float "
+    "double clone contiguous detach alias",
+    "filled": " ".join(FACTORIES),
     "lookup": "__getitem__",
 }
 # These compare or test their operands, so their dtype is not the operands' dtype.

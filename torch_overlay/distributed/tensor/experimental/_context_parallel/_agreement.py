@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,17 +31,19 @@ def _checksum(value: Any) -> int:
 
 def _differing(mesh: DeviceMesh, sums: list[int]) -> list[bool]:
     bounds = torch.tensor([sums, [-x for x in sums]], device=mesh.device_type)
-    dist.all_reduce(bounds, dist.ReduceOp.MAX, group=mesh.get_group())
+    for group in mesh.get_all_groups():
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, group=group)
     return [high != -low for high, low in zip(*bounds.tolist())]
 
 
 @contextlib.contextmanager
-def agreement(mesh: DeviceMesh) -> Iterator[dict[str, Sequence[Any]]]:
+def agreement(mesh: DeviceMesh) -> Iterator[dict[str, list[Any]]]:
     """Raises on every rank if the body raises on any, or if their values for a topic differ.
 
-    The body enters each topic's values in the dictionary. This takes one all-reduce.
+    The body enters each topic's values in the dictionary. This takes an all-reduce
+    for each dimension of the mesh.
     """
-    values: dict[str, Sequence[Any]] = {}
+    values: dict[str, list[Any]] = {}
     try:
         yield values
         sums = [_checksum([_checksum(x) for x in values[topic]]) for topic in _TOPICS]

@@ -5,21 +5,17 @@ from tensors when they run, so that one graph serves every mask of a shape.
 """
 
 import enum
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
-from torch.nn.attention._sequence_shards import attach
-from torch.nn.attention.flex_attention import BlockMask
 
 from ._layout import Layout
 
 
 _c10d = torch.ops._c10d_functional
-# True of the whole mask, these need not be of a shard with padding and reordered keys.
-_VOID_PROMISES = ("ROWS_GUARANTEED_SAFE", "BLOCKS_ARE_CONTIGUOUS")
 # With tokens outermost in memory, a run of units is contiguous, and is sent as it lies.
 _BY_TOKEN = (2, 0, 1, 3)
 
@@ -30,34 +26,23 @@ class Collective(enum.IntEnum):
     ALL_GATHER = 2
 
 
-def attach_exchange(
-    mask: BlockMask,
-    layout: Layout,
-    group: dist.ProcessGroup,
-    collective: Collective,
-    read_indices: tuple[bool, ...],
-) -> None:
-    """``read_indices`` says whether the lists hold only for the batches and heads they have."""
-    rank = group.rank()
+def routes_of(
+    layout: Layout, rank: int, collective: Collective
+) -> tuple[Tensor, Tensor]:
+    """The ``routes`` and ``counts`` that the operators take.
+
+    The counts stay on the host, which then need not wait for the device to read them.
+    """
     sent, received = layout.needs[:, rank], layout.needs[rank]
     routes = layout.units.new_zeros(2, layout.key_units.numel())
     for route, units in zip(routes, (sent, received.flatten())):
         indices = units.nonzero()[:, -1]
         route[: len(indices)] = indices
     header = routes.new_tensor([rank, collective, layout.unit])
-    attach(
-        mask,
-        _exchange_group=group.group_name,
-        _exchange_routes=routes.to(mask.kv_indices.device),
-        # These stay on the host, which then need not wait for the device to read them.
-        _exchange_counts=torch.cat([header, sent.sum(1), received.sum(1)]),
-        _read_indices=read_indices,
-    )
-    if layout.key_units is not layout.units:
-        attach(mask, _key_shard_length=layout.key_units.size(1) * layout.unit)
+    return routes, torch.cat([header, sent.sum(1), received.sum(1)])
 
 
-class _Routes:
+class Routes:
     def __init__(self, routes: Tensor, counts: Tensor, group: Any) -> None:
         rank, self.collective, self.unit, *sizes = counts.tolist()
         self.group, self.world_size = group, len(sizes) // 2
@@ -74,6 +59,7 @@ class _Routes:
         self.received = routes[1, : sum(self.received_sizes)]
         self.own = routes.size(1) // self.world_size
         self.foreign = slice(self.own, self.own + len(self.received))
+        self.held = self.foreign.stop * self.unit
 
     def units(self, x: Tensor) -> Tensor:
         """``(B, H, S, D)`` with a row for each unit: a view, if its tokens lie outermost."""
@@ -128,9 +114,47 @@ class _Routes:
             out.copy_(own).index_add_(0, self.sent, returned)
 
 
+def by_token(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_permuted(size, _BY_TOKEN, dtype=dtype, device=device)
+
+
 def _with_length(x: Tensor, length: int) -> Tensor:
-    size = (x.size(0), x.size(1), length, x.size(3))
-    return torch.empty_permuted(size, _BY_TOKEN, dtype=x.dtype, device=x.device)
+    return by_token((x.size(0), x.size(1), length, x.size(3)), x.dtype, x.device)
+
+
+class Fetch:
+    """Keys and values on their way: this rank's tokens, those that it receives, then zeros."""
+
+    def __init__(self, key: Tensor, value: Tensor, plan: Routes, length: int) -> None:
+        self.plan = plan
+        self.results = _with_length(key, length), _with_length(value, length)
+        self.buffers = [plan.units(out) for out in self.results]
+        self.pending = []
+        for x, out, units in zip((key, value), self.results, self.buffers):
+            out[:, :, : x.size(2)] = x
+            self.pending.append(plan.start_fetching(units))
+        for units in self.buffers:
+            units[plan.foreign.stop :].zero_()
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        for transfer, units in zip(self.pending, self.buffers):
+            self.plan.finish_fetching(transfer, units)
+        return self.results
+
+
+class Return:
+    """The transpose of ``Fetch``: sums the gradients of this rank's ``length`` tokens."""
+
+    def __init__(self, key: Tensor, value: Tensor, plan: Routes, length: int) -> None:
+        self.plan = plan
+        self.grads = [plan.units(grad[:, :, : plan.held]) for grad in (key, value)]
+        self.pending = [plan.start_returning(units) for units in self.grads]
+        self.results = _with_length(key, length), _with_length(value, length)
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        for transfer, units, out in zip(self.pending, self.grads, self.results):
+            self.plan.finish_returning(transfer, units, self.plan.units(out))
+        return self.results
 
 
 @torch.library.custom_op(
@@ -139,19 +163,7 @@ def _with_length(x: Tensor, length: int) -> Tensor:
 def fetch_keys(
     key: Tensor, value: Tensor, routes: Tensor, counts: Tensor, group: str, length: int
 ) -> tuple[Tensor, Tensor]:
-    """This rank's tokens, then those that it receives, then zeros up to ``length``."""
-    plan = _Routes(routes, counts, group)
-    results = _with_length(key, length), _with_length(value, length)
-    buffers = [plan.units(out) for out in results]
-    pending = []
-    for x, out, units in zip((key, value), results, buffers):
-        out[:, :, : x.size(2)] = x
-        pending.append(plan.start_fetching(units))
-    for units in buffers:
-        units[plan.foreign.stop :].zero_()
-    for transfer, units in zip(pending, buffers):
-        plan.finish_fetching(transfer, units)
-    return results
+    return Fetch(key, value, Routes(routes, counts, group), length).finish()
 
 
 @torch.library.custom_op(
@@ -160,18 +172,10 @@ def fetch_keys(
 def return_key_gradients(
     key: Tensor, value: Tensor, routes: Tensor, counts: Tensor, group: str, length: int
 ) -> tuple[Tensor, Tensor]:
-    """The transpose of ``fetch_keys``: sums the gradients of this rank's ``length`` tokens."""
-    plan = _Routes(routes, counts, group)
-    held = plan.foreign.stop * plan.unit
-    grads = [plan.units(grad[:, :, :held]) for grad in (key, value)]
-    pending = [plan.start_returning(units) for units in grads]
-    results = _with_length(key, length), _with_length(value, length)
-    for transfer, units, out in zip(pending, grads, results):
-        plan.finish_returning(transfer, units, plan.units(out))
-    return results
+    return Return(key, value, Routes(routes, counts, group), length).finish()
 
 
-def _fake(
+def fetched_like(
     key: Tensor, value: Tensor, routes: Tensor, counts: Tensor, group: str, length: int
 ) -> tuple[Tensor, Tensor]:
     return _with_length(key, length), _with_length(value, length)
@@ -188,44 +192,6 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     return *grads, None, None, None, None
 
 
-fetch_keys.register_fake(_fake)
-return_key_gradients.register_fake(_fake)
+fetch_keys.register_fake(fetched_like)
+return_key_gradients.register_fake(fetched_like)
 fetch_keys.register_autograd(_backward, setup_context=_save)
-
-
-def exchange(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, kernel_options: Any
-) -> tuple[Tensor, Tensor, Any]:
-    """The key, value and options with which flex_attention goes on."""
-    length, kv_length = mask.seq_lengths
-    keys = getattr(mask, "_key_shard_length", length)
-    for name, x, tokens in (
-        ("query", query, length),
-        ("key", key, keys),
-        ("value", value, keys),
-    ):
-        if x.dim() != 4 or x.size(2) != tokens:
-            raise ValueError(
-                f"block_mask comes from a ContextParallelPlan with {tokens} tokens a rank, but "
-                f"{name} has shape {tuple(x.shape)}. Cut the inputs with plan.shard."
-            )
-    if key.device != mask._exchange_routes.device:
-        raise ValueError(
-            f"block_mask is on {mask._exchange_routes.device}, but key is on {key.device}. "
-            "Move the mask with block_mask.to(key.device), or build it there."
-        )
-    for dim, (index, size) in enumerate((("b", "B"), ("h", "H"))):
-        if mask._read_indices[dim] and mask.kv_indices.size(dim) < query.size(dim):
-            raise ValueError(
-                f"mask_mod may read {index}, but the plan knows the keys for {size}="
-                f"{mask.kv_indices.size(dim)} only. Create the mask with the query's {size}."
-            )
-    routes, counts = mask._exchange_routes, mask._exchange_counts
-    key, value = fetch_keys(key, value, routes, counts, mask._exchange_group, kv_length)
-    if kernel_options is not None:
-        kernel_options = {
-            name: option
-            for name, option in kernel_options.items()
-            if name not in _VOID_PROMISES
-        }
-    return key, value, kernel_options

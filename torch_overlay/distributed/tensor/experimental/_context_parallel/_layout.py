@@ -15,7 +15,8 @@ from ._block_runs import covered, Runs
 
 
 class Layout:
-    """
+    """Each rank gets a multiple of ``multiple`` units. On a 2-D mesh, a rank here is a machine.
+
     Attributes:
         units: ``(ranks, units a rank)``, the units that each rank holds, ascending.
         key_units: the same for the keys.
@@ -30,12 +31,12 @@ class Layout:
         block_size: tuple[int, int],
         world_size: int,
         balance: bool,
+        multiple: int = 1,
     ) -> None:
         self.lengths, self.block_size = lengths, block_size
         self.unit = math.lcm(*block_size)
-        count, key_count = (
-            -(-n // (self.unit * world_size)) * world_size for n in lengths
-        )
+        step = world_size * multiple
+        count, key_count = (-(-n // (self.unit * step)) * step for n in lengths)
         rows, columns = (self.unit // size for size in block_size)
         _, row, start, stop = map(torch.cat, zip(*runs))
         reader = row // rows

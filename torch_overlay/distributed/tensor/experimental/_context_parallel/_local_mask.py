@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn.attention._captures import Mod
-from torch.nn.attention._sequence_shards import attach
+from torch.nn.attention._mask_shard import Exchange, MaskShard, set_shard
 from torch.nn.attention.flex_attention import BlockMask
 
 from ._block_runs import covered, Runs, write_lists
@@ -45,7 +45,12 @@ def _listed(
 
 
 def local_mask(
-    mask: BlockMask, runs: Sequence[Runs], layout: Layout, rank: int, kv_length: int
+    mask: BlockMask,
+    runs: Sequence[Runs],
+    layout: Layout,
+    rank: int,
+    kv_length: int,
+    exchange: Exchange,
 ) -> BlockMask:
     """Its shapes depend on the lengths alone, never on what the mask hides."""
     device = mask.kv_indices.device
@@ -86,5 +91,5 @@ def local_mask(
         mask_mod=functools.partial(_at_positions, mask_mod, queries, keys),
         _from_mask_mod=mask._from_mask_mod,
     )
-    attach(local, _query_positions=queries, _key_positions=keys)
+    set_shard(local, MaskShard(0, 0, queries, keys, None, exchange))
     return local

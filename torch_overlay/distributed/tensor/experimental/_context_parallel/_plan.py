@@ -3,13 +3,15 @@ from typing import Literal
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention._captures import split_captures
-from torch.nn.attention._sequence_shards import is_shard
+from torch.nn.attention._mask_cuts import HEADS, lists_depend_on, ROWS
+from torch.nn.attention._mask_shard import Exchange
 from torch.nn.attention._traced_mod import Program, reads_argument
 from torch.nn.attention.flex_attention import _sliced_mask_mod_error, BlockMask
 
+from . import _prefetch  # noqa: F401 (registers operators that stored graphs name)
 from ._agreement import agreement
 from ._block_runs import read_runs
-from ._exchange import attach_exchange, Collective
+from ._exchange import Collective, routes_of
 from ._layout import Layout
 from ._local_mask import local_mask
 from ._report import ContextParallelReport
@@ -26,17 +28,17 @@ def _check_mask(block_mask: BlockMask) -> None:
             f"ContextParallelPlan takes a BlockMask, but got {type(block_mask).__name__}. "
             "Make one with create_block_mask."
         )
-    if is_shard(block_mask) or block_mask.mask_mod is _sliced_mask_mod_error:
+    if block_mask._shard is not None or block_mask.mask_mod is _sliced_mask_mod_error:
         raise ValueError(
             "block_mask is already a shard or a slice. Pass the mask of the whole sequence."
         )
 
 
 def _check_mesh(mesh: DeviceMesh) -> None:
-    if mesh.ndim != 1 or mesh.get_coordinate() is None:
+    if mesh.ndim > 2 or mesh.get_coordinate() is None:
         raise ValueError(
-            f"ContextParallelPlan takes a 1-D mesh that holds this rank, but got {mesh}. "
-            'Pass one dimension, such as mesh["cp"].'
+            f"ContextParallelPlan takes a 1-D mesh, or one of machines by GPUs, that holds this "
+            f'rank, but got {mesh}. Pass those dimensions, such as mesh["cp"].'
         )
 
 
@@ -64,7 +66,7 @@ def _choose_collective(layout: Layout, exchange: str) -> Collective:
     return Collective.ALL_TO_ALL
 
 
-def _report(layout: Layout, collective: Collective) -> ContextParallelReport:
+def _report(layout: Layout, collective: Collective, gpus: int) -> ContextParallelReport:
     world_size, own = layout.key_units.shape
     pairs = layout.needs.sum(2) * layout.unit
     all_gather = (world_size - 1) * own * layout.unit
@@ -79,6 +81,7 @@ def _report(layout: Layout, collective: Collective) -> ContextParallelReport:
         tuple(keys),
         all_gather,
         collective.name.lower(),
+        gpus,
     )
 
 
@@ -103,12 +106,17 @@ class ContextParallelPlan:
     Args:
         block_mask: the mask of the whole sequence. If it has other numbers of queries and
             of keys, as in cross-attention, each is a sequence with a split of its own.
-        mesh: the 1-D mesh to split the sequence over.
+        mesh: the ranks to split the sequence over: 1-D, or machines by GPUs. The GPUs of a
+            machine trade their tokens for heads, and only machines exchange keys.
         balance: whether to even out the work. Otherwise shards are contiguous and in order.
         exchange: ``"all_to_all"`` moves only the blocks that are read, and ``"all_gather"`` all.
             ``"auto"`` takes an all-gather where nearly all are read.
         max_keys: the tokens that a rank reserves for keys and values, its own included. The
-            default is the whole sequence, which fits every mask.
+            default is the whole sequence, which fits every mask. On a 2-D mesh it counts a
+            machine's tokens, of which each GPU holds some heads.
+        head_groups: attends to a rank's key heads in up to this many calls, each of which runs
+            while the keys of the next travel.
+        refetch: whether the backward fetches the keys again, so that they need not be kept.
 
     Attributes:
         block_mask: for ``flex_attention`` on this rank's shards. It carries the exchange, and
@@ -132,40 +140,60 @@ class ContextParallelPlan:
         balance: bool = True,
         exchange: Literal["auto", "all_to_all", "all_gather"] = "auto",
         max_keys: int | None = None,
+        head_groups: int = 1,
+        refetch: bool = False,
     ) -> None:
         _check_mesh(mesh)
         with agreement(mesh) as same:
             _check_mask(block_mask)
             runs = read_runs(block_mask)
-            mask_mod, from_mask_mod = (
-                block_mask.mask_mod,
-                bool(block_mask._from_mask_mod),
+            captures, template = split_captures(
+                block_mask.mask_mod, block_mask.kv_indices
             )
-            captures, template = split_captures(mask_mod, block_mask.kv_indices)
             program = template.program_or_none()
             same["mask shapes"] = [block_mask.shape, block_mask.BLOCK_SIZE]
             same["block lists"] = [field for kind in runs for field in kind]
-            same["mask_mods"] = [from_mask_mod, program, *_read(captures, program)]
+            same["mask_mods"] = [bool(block_mask._from_mask_mod), program]
+            same["mask_mods"] += _read(captures, program)
             same["options"] = [bool(balance), exchange, max_keys]
+            same["options"] += [head_groups, bool(refetch)]
         # From here on, what one rank refuses all refuse.
-        lengths = block_mask.seq_lengths
-        layout = Layout(runs, lengths, block_mask.BLOCK_SIZE, mesh.size(), balance)
+        if type(head_groups) is not int or head_groups < 1:
+            raise ValueError(
+                f"head_groups must be a positive integer, but got {head_groups!r}."
+            )
+        lengths, gpus = block_mask.seq_lengths, mesh.size() // mesh.size(0)
+        layout = Layout(
+            runs, lengths, block_mask.BLOCK_SIZE, mesh.size(0), balance, gpus
+        )
         collective = _choose_collective(layout, exchange)
-        self.report = _report(layout, collective)
+        self.report = _report(layout, collective, gpus)
         kv_length = _kv_length(layout, max(self.report.keys), max_keys)
 
-        rank = mesh.get_local_rank()
-        self.block_mask = local_mask(block_mask, runs, layout, rank, kv_length)
-        read_indices = tuple(
-            from_mask_mod and (program is None or reads_argument(program, index))
-            for index in (0, 1)
+        rank, key_length = (
+            mesh.get_local_rank(0),
+            layout.key_units.size(1) * layout.unit,
         )
-        attach_exchange(
-            self.block_mask, layout, mesh.get_group(), collective, read_indices
+        routes, counts = routes_of(layout, rank, collective)
+        head_ranks = None
+        if gpus > 1:
+            head_ranks = mesh.get_group(1).group_name, mesh.get_local_rank(1), gpus
+        fetching = Exchange(
+            mesh.get_group(0).group_name,
+            routes.to(block_mask.kv_indices.device),
+            counts,
+            tuple(lists_depend_on(block_mask, dim) for dim in (ROWS, HEADS)),
+            None if layout.key_units is layout.units else key_length,
+            head_ranks,
+            head_groups,
+            bool(refetch),
+        )
+        self.block_mask = local_mask(
+            block_mask, runs, layout, rank, kv_length, fetching
         )
 
-        queries = self.block_mask._query_positions
-        keys = self.block_mask._key_positions[: layout.key_units.size(1) * layout.unit]
+        queries = self.block_mask._shard.query_positions
+        keys = self.block_mask._shard.key_positions[:key_length]
         self._queries = SplitSequence(mesh, lengths[0], layout.units, queries)
         self._keys = SplitSequence(mesh, lengths[1], layout.key_units, keys)
 

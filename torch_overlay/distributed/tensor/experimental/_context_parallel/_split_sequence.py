@@ -1,20 +1,27 @@
 """Cuts tensors along a sequence that is dealt out to ranks, joins them, and shifts them."""
 
 import torch
-import torch.distributed._functional_collectives as funcol
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor._api import DTensor
 from torch.distributed.tensor.placement_types import Shard
 
+from ._heads import all_to_all
+
 
 class SplitSequence:
-    """``units`` are those of each rank, and ``positions`` this rank's tokens, with -1 for padding."""
+    """``units`` are those of each machine, and ``positions`` this one's tokens, with -1 for padding.
+
+    Its GPUs hold equal stretches of those. On a 1-D mesh, a machine is one rank.
+    """
 
     def __init__(
         self, mesh: DeviceMesh, length: int, units: Tensor, positions: Tensor
     ) -> None:
-        self.mesh, self.length, self.positions = mesh, length, positions
+        self.mesh, self.length, self.machine_positions = mesh, length, positions
+        self.gpus = mesh.size() // mesh.size(0)
+        self.gpu = mesh.get_local_rank(1) if self.gpus > 1 else 0
+        self.positions = positions.chunk(self.gpus)[self.gpu]
         self.unit = len(positions) // units.size(1)
         self.places = units.flatten().argsort().to(positions.device)
 
@@ -35,43 +42,42 @@ class SplitSequence:
     def unshard(self, tensor: Tensor, dim: int) -> Tensor:
         self._check_shard(tensor, dim)
         dim %= tensor.dim()
-        whole = DTensor.from_local(tensor, self.mesh, [Shard(dim)]).full_tensor()
+        placements = [Shard(dim)] * self.mesh.ndim
+        whole = DTensor.from_local(tensor, self.mesh, placements).full_tensor()
         units = whole.unflatten(dim, (-1, self.unit))
         ordered = units.index_select(dim, self.places.to(tensor.device))
         return ordered.flatten(dim, dim + 1).narrow(dim, 0, self.length)
 
-    def _partners(self, offset: int) -> tuple[Tensor, list[int]]:
-        """This rank's tokens that have a token at ``offset``, by its rank, and their counts.
-
-        A shard's positions ascend, so both ranks of a pair list their tokens in one order.
-        """
-        others = self.positions.long() + offset
-        has_other = (self.positions >= 0) & (others >= 0) & (others < self.length)
+    def _partners(self, positions: Tensor, offset: int) -> tuple[Tensor, Tensor]:
+        """The tokens that have a token at ``offset``, and the rank that holds that."""
+        others = positions.long() + offset
+        has_other = (positions >= 0) & (others >= 0) & (others < self.length)
         tokens = has_other.nonzero()[:, 0]
         units_a_rank = len(self.positions) // self.unit
-        ranks = self.places[others[tokens] // self.unit] // units_a_rank
-        counts = ranks.bincount(minlength=self.mesh.size()).tolist()
-        return tokens[ranks.argsort(stable=True)], counts
+        return tokens, self.places[others[tokens] // self.unit] // units_a_rank
+
+    def _by_machine(self, tokens: Tensor, ranks: Tensor) -> tuple[Tensor, list[int]]:
+        """Positions ascend, so both ranks of a pair list their tokens in one order."""
+        machines = ranks // self.gpus
+        counts = machines.bincount(minlength=self.mesh.size(0)).tolist()
+        return tokens[machines.argsort(stable=True)], counts
 
     def roll(self, tensor: Tensor, shift: int, dim: int, fill: float) -> Tensor:
         self._check_shard(tensor, dim)
-        (sent, sent_sizes), (filled, filled_sizes) = map(
-            self._partners, (shift, -shift)
-        )
-        rows = tensor.movedim(dim, 0)
-        is_learned = torch.is_grad_enabled() and tensor.requires_grad
-        exchange = (
-            funcol.all_to_all_single_autograd
-            if is_learned
-            else funcol.all_to_all_single
-        )
-        received = exchange(
-            rows[sent.to(rows.device)].contiguous(),
-            filled_sizes,
-            sent_sizes,
-            self.mesh.get_group(),
+        rows = held = tensor.movedim(dim, 0)
+        if self.gpus > 1:
+            # With its machine's tokens, a GPU serves its counterpart in each machine.
+            sizes, machine = [len(rows)] * self.gpus, self.mesh.get_group(1).group_name
+            held = all_to_all(torch.cat([rows] * self.gpus), sizes, sizes, machine)
+        tokens, ranks = self._partners(self.machine_positions, shift)
+        is_served = ranks % self.gpus == self.gpu
+        sent, sent_sizes = self._by_machine(tokens[is_served], ranks[is_served])
+        filled, filled_sizes = self._by_machine(*self._partners(self.positions, -shift))
+        group = self.mesh.get_group(0).group_name
+        received = all_to_all(
+            held[sent.to(rows.device)], filled_sizes, sent_sizes, group
         )
         rolled = torch.full_like(rows, fill).index_put(
-            (filled.to(rows.device),), funcol.wait_tensor(received)
+            (filled.to(rows.device),), received
         )
         return rolled.movedim(0, dim)
