@@ -1,13 +1,14 @@
 """Counts the work and traffic of ContextParallelPlan, and times its planning and attention.
 
 One process plays any rank of any number, with collectives that move no data. `count` reads the
-plans' reports and times the planning. `attend` times each rank's attention in turn, with its
-packing and unpacking but without the transfer, beside that of the whole sequence. `overlap` counts
-how much of a transfer the attention on a rank's own keys could hide.
+plans' reports and times the planning, and `machines` does so for a 2-D mesh. `attend` times each rank's attention in turn, with its
+packing and unpacking but without the transfer, beside that of the whole sequence. `overlap` times
+how much of a transfer `head_groups` hides, with a delay standing in for the link.
 """
 
 import argparse
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+from stand_in_link import StandInLink
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor.experimental import (
@@ -33,8 +35,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 MASKS = {"documents-7": 7.0, "documents-9": 9.0, "causal": None}
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 MIB_A_TOKEN = 2 * KV_HEADS * HEAD_DIM * torch.bfloat16.itemsize / 2**20
-# Assumed by `overlap`: a forward's speed, and links within and between machines.
-TFLOPS, LINKS_GB_S = 500, (400, 50)
 
 
 def make_mask(
@@ -50,10 +50,11 @@ def make_mask(
 
 
 @contextmanager
-def as_rank(rank: int, ranks: int, device: str) -> Iterator[DeviceMesh]:
+def as_rank(rank: int, shape: tuple[int, ...], device: str) -> Iterator[DeviceMesh]:
+    ranks = math.prod(shape)
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     try:
-        yield init_device_mesh(device, (ranks,))
+        yield init_device_mesh(device, shape)
     finally:
         dist.destroy_process_group()
 
@@ -97,7 +98,7 @@ def count(args: argparse.Namespace) -> None:
         "| Mask | balance | Busiest / mean | MiB a rank | Most MiB | Most sent "
         "| All-gather / ours | Planning, ms | Slowest seed, ms |\n" + "| --- " * 9 + "|"
     )
-    with as_rank(ranks - 1, ranks, args.device) as mesh:
+    with as_rank(ranks - 1, (ranks,), args.device) as mesh:
         for name in args.masks:
             figures: dict[bool, list[list[float]]] = {False: [], True: []}
             for seed in range(1 if MASKS[name] is None else args.seeds):
@@ -117,60 +118,52 @@ def count(args: argparse.Namespace) -> None:
                 )
 
 
-def overlap(args: argparse.Namespace) -> None:
-    length, ranks = args.length or 1 << 20, args.ranks or 64
-    ms_a_block = 4 * 128**2 * HEAD_DIM * HEADS / (TFLOPS * 1e9)
-    links = [f"Transfer at {x} GB/s, ms | Hidden, ms" for x in LINKS_GB_S]
-    header = f"| Mask | On own keys | Attention, ms | {' | '.join(links)} |"
-    print(header + "\n" + "| --- " * (header.count("|") - 1) + "|")
-    for name in args.masks:
-        rows = []
-        for seed in range(1 if MASKS[name] is None else args.seeds):
-            runs = read_runs(make_mask(name, length, seed, args.device))
-            layout = Layout(runs, (length, length), (128, 128), ranks, balance=True)
-            _, row, start, stop = map(torch.cat, zip(*runs))
-            owners = layout.units.flatten().argsort() // layout.units.size(1)
-            owned = torch.nn.functional.one_hot(owners).cumsum(0)
-            owned = torch.nn.functional.pad(owned, (0, 0, 1, 0))
-            blocks = owned[stop, owners[row]] - owned[start, owners[row]]
-            own = torch.zeros_like(layout.work).index_add_(0, owners[row], blocks)
-            # Both directions, for a backward of 2.5 times the forward's work.
-            passes = torch.tensor([[1.0], [2.5]]) * ms_a_block
-            whole, local = passes * layout.work, passes * own
-            units = layout.needs.sum((1, 2)).maximum(layout.needs.sum((0, 2))).max()
-            figures = [own.sum() / layout.work.sum(), whole.amax(1).sum()]
-            for link in LINKS_GB_S:
-                transfer = units * layout.unit * MIB_A_TOKEN * 2**20 / (link * 1e6)
-                serial = (whole + transfer).amax(1)
-                overlapped = (whole - local + local.maximum(transfer)).amax(1)
-                figures += [2 * transfer, (serial - overlapped).sum()]
-            rows.append(torch.stack(figures))
-        share, *times = torch.stack(rows).mean(0).tolist()
-        print(f"| {name} | {share:.0%} | {' | '.join(f'{x:.1f}' for x in times)} |")
+def busiest_link(layout: Layout, gpus: int) -> int:
+    """The most units that a rank sends to other machines, or receives, under a 1-D plan."""
+    machine = torch.arange(len(layout.units)) // gpus
+    crossing = layout.needs.sum(2) * (machine[:, None] != machine)
+    return int(max(crossing.sum(0).max(), crossing.sum(1).max()))
 
 
-@functools.cache
-def noise(size: int, device: str) -> Tensor:
-    return torch.randn(size, dtype=torch.bfloat16, device=device)
-
-
-@contextmanager
-def receiving_noise(device: str) -> Iterator[None]:
-    """Collectives take no time. They give random numbers, since a GPU is faster on zeros."""
-
-    def rows(x: Tensor, count: int) -> Tensor:
-        size = count * x.size(1)
-        return noise(1 << size.bit_length(), device)[:size].view(count, x.size(1))
-
-    results = {
-        "all_to_all_single": lambda x, sizes, *_: rows(x, sum(sizes)),
-        "all_gather_into_tensor": lambda x, ranks, _: rows(x, len(x) * ranks),
-        "reduce_scatter_tensor": lambda x, op, ranks, _: rows(x, len(x) // ranks),
-    }
-    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
-        for name, result in results.items():
-            library.impl(name, result, device.upper())
-        yield
+def machines(args: argparse.Namespace) -> None:
+    length, ranks, gpus = args.length or 1 << 20, args.ranks or 64, args.gpus
+    print(
+        "| Mask | Between machines, 1-D | 2-D | Ratio | Within a machine | Busiest / mean "
+        "| Planning, ms | With max_keys |\n" + "| --- " * 8 + "|"
+    )
+    shards = [
+        torch.empty(
+            1, n, length // ranks, HEAD_DIM, dtype=torch.bfloat16, device="meta"
+        )
+        for n in (HEADS, KV_HEADS, KV_HEADS)
+    ]
+    with as_rank(ranks - 1, (ranks // gpus, gpus), args.device) as mesh:
+        for name in args.masks:
+            rows = []
+            for seed in range(1 if MASKS[name] is None else args.seeds):
+                mask = make_mask(name, length, seed, args.device)
+                flat = Layout(read_runs(mask), (length,) * 2, (128, 128), ranks, True)
+                plan = functools.partial(ContextParallelPlan, mask, mesh)
+                report = plan().report
+                within, between = report.sent_bytes(*shards)
+                # A link is as busy as its busier direction.
+                both_ways = max(*report.sent, *report.received) / max(report.sent)
+                fitted = functools.partial(plan, max_keys=max(report.keys))
+                rows.append(
+                    [
+                        busiest_link(flat, gpus) * flat.unit * MIB_A_TOKEN,
+                        max(between) * both_ways / 2**20,
+                        max(within) / 2**20,
+                        report.imbalance,
+                        *(milliseconds(x, args.device, 3) for x in (plan, fitted)),
+                    ]
+                )
+            before, after, inside, work, *ms = map(statistics.mean, zip(*rows))
+            print(
+                f"| {name} | {before:.0f} | {after:.0f} | {before / after:.1f} | "
+                f"{inside:.0f} | {work:.3f} | {ms[0]:.0f} | {ms[1]:.0f} |",
+                flush=True,
+            )
 
 
 @functools.cache
@@ -218,17 +211,17 @@ def attention_times(
     attention = torch.compile(flex_attention, backend=args.backend, dynamic=False)
     shards = []
     for rank in range(ranks):
-        with as_rank(rank, ranks, args.device) as mesh:
+        with as_rank(rank, (ranks,), args.device) as mesh:
             plan = ContextParallelPlan(mask, mesh, max_keys=args.max_keys)
             if args.fit_keys:
                 plan = ContextParallelPlan(mask, mesh, max_keys=max(plan.report.keys))
             shards.append(plan.block_mask)
     rounds = []
-    with receiving_noise(args.device):
+    with StandInLink(args.device).installed():
         for _ in range(1 + args.rounds):
             timers = [timed_step(attention, mask, args)]
             for rank, shard in enumerate(shards):
-                with as_rank(rank, ranks, args.device):
+                with as_rank(rank, (ranks,), args.device):
                     timers.append(timed_step(attention, shard, args))
             rounds.append(timers)
     if args.device != "cpu":
@@ -255,16 +248,58 @@ def attend(args: argparse.Namespace) -> None:
         print(f"| {name} | {' | '.join(f'{x:.2f}' for x in figures)} |", flush=True)
 
 
+def pass_times(
+    attention: Callable[..., Tensor], mask: BlockMask, link: StandInLink, rounds: int
+) -> list[float]:
+    """The median milliseconds of the forward and of the backward."""
+    *qkv, grad = inputs(mask.seq_lengths[0], link.device)
+    times = []
+    for _ in range(1 + rounds):
+        start = link.start_pass(0)
+        out = attention(*qkv, block_mask=mask, enable_gqa=True)
+        middle = link.start_pass(1)
+        torch.autograd.grad(out, qkv, grad)
+        times.append((middle - start, link.now() - middle))
+    return [statistics.median(each) for each in zip(*times[1:])]
+
+
+def overlap(args: argparse.Namespace) -> None:
+    length, ranks = args.length or 1 << 17, args.ranks or 8
+    print(
+        "| Mask | head_groups | Forward, ms | Hidden | Backward, ms | Hidden |\n"
+        + "| --- " * 6
+        + "|"
+    )
+    attention = torch.compile(flex_attention, backend=args.backend, dynamic=False)
+    link = StandInLink(args.device)
+    with as_rank(ranks - 1, (ranks,), args.device) as mesh, link.installed():
+        for name in args.masks:
+            mask = make_mask(name, length, 0, args.device)
+            plan = functools.partial(
+                ContextParallelPlan, mask, mesh, exchange="all_to_all"
+            )
+            for groups in (1, 4, KV_HEADS):
+                local = plan(head_groups=groups).block_mask
+                link.set_durations([0, 0])
+                alone = pass_times(attention, local, link, args.rounds)
+                link.set_durations(alone)
+                both = pass_times(attention, local, link, args.rounds)
+                cells = [f"{a:.1f} | {2 - b / a:.0%}" for a, b in zip(alone, both)]
+                print(f"| {name} | {groups} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "what", nargs="?", choices=["count", "attend", "overlap"], default="count"
-    )
+    commands = {f.__name__: f for f in (count, machines, attend, overlap)}
+    parser.add_argument("what", nargs="?", choices=commands, default="count")
     parser.add_argument("--masks", nargs="+", choices=MASKS, default=list(MASKS))
     parser.add_argument(
-        "--length", type=int, help="default: 1048576, or 131072 to attend"
+        "--length", type=int, help="default: 1048576, or 131072 where attention runs"
     )
-    parser.add_argument("--ranks", type=int, help="default: 64, or 8 to attend")
+    parser.add_argument(
+        "--ranks", type=int, help="default: 64, or 8 where attention runs"
+    )
+    parser.add_argument("--gpus", type=int, default=8, help="in a machine")
     parser.add_argument("--seeds", type=int, default=10, help="packings of each mask")
     parser.add_argument(
         "--device",
@@ -282,7 +317,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     torch.set_num_threads(1)
-    {"count": count, "attend": attend, "overlap": overlap}[args.what](args)
+    commands[args.what](args)
 
 
 if __name__ == "__main__":

@@ -32,16 +32,17 @@ def _listed(
 ) -> Tensor:
     """``(planes * rows, columns)``: which of these blocks of the global mask the runs list."""
     height = layout.units.numel() * layout.unit // layout.block_size[0]
-    width = layout.key_units.numel() * layout.unit // layout.block_size[1]
     local_rows = rows.new_full((height,), -1)
     local_rows[rows] = torch.arange(len(rows), device=rows.device)
     is_own = local_rows[runs.row] >= 0
     plane, row, start, stop = (field[is_own] for field in runs)
     fields = (plane * len(rows) + local_rows[row], start, stop)
     line, start, stop = (field.to(columns.device) for field in fields)
-    return covered(line, start, stop, planes * len(rows), width).index_select(
-        1, columns
-    )
+    # Counted among the held blocks in their global order, a run is still one run.
+    ascending, order = columns.sort()
+    start, stop = (torch.searchsorted(ascending, end) for end in (start, stop))
+    listed = covered(line, start, stop, planes * len(rows), len(columns))
+    return listed.index_select(1, order.argsort())
 
 
 def local_mask(
