@@ -136,14 +136,17 @@ def peak_mib(build: Callable[[], BlockMask], device: str) -> float:
 
 def measure(mask_mod: MaskMod, length: int, args: argparse.Namespace) -> list[str]:
     device = args.device
-    ours = functools.partial(create_block_mask, mask_mod, 1, 1, length, length, device)
+    torch.compiler.reset()
+    create = (
+        torch.compile(create_block_mask) if args.through_compile else create_block_mask
+    )
+    ours = functools.partial(create, mask_mod, 1, 1, length, length, device)
     builds: dict[str, Callable[[], BlockMask]] = {"ours": ours}
     compact = functools.partial(ours, compact=True)
     first = seconds(ours, device)
     if length <= args.stock_up_to:
         builds["stock"] = functools.partial(stock, mask_mod, length, device)
     if args.compiled:
-        torch.compiler.reset()
         compiled = torch.compile(stock, dynamic=False)
         builds["compiled"] = functools.partial(compiled, mask_mod, length, device)
     for name in builds.keys() - {"ours"}:
@@ -184,6 +187,9 @@ def main() -> None:
         default=8192,
         metavar="LENGTH",
         help="stock takes 10 to 26 bytes for each pair (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--through-compile", action="store_true", help="call ours through torch.compile"
     )
     parser.add_argument(
         "--compiled",

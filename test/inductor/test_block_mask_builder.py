@@ -54,7 +54,6 @@ def limits(
     """Makes a small mask take the paths of a large one."""
     both = lambda value: {"cpu": value, "cuda": value}
     with (
-        mock.patch(f"{BUILDER}._MIN_PAIRS", 0),
         mock.patch.dict(
             f"{BUILDER}._MIN_PAIRS_TO_BOUND", both(0 if bound else 1 << 40)
         ),

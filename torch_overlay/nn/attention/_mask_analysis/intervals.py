@@ -195,10 +195,6 @@ def _logical(rule: Callable[..., Interval]) -> Callable[..., Interval]:
     return lambda node, *operands: rule(node, *[_truth(node, x) for x in operands])
 
 
-def _on_booleans(rule: Callable[..., Interval]) -> Callable[..., Interval | None]:
-    return lambda node, *xs: rule(node, *xs) if node.dtype == torch.bool else None
-
-
 def _where(node: Node, condition: Interval, x: Interval, y: Interval) -> Interval:
     return Interval(
         torch.minimum(
@@ -220,8 +216,6 @@ def _cast(node: Node, x: Interval) -> Interval | None:
 
 def _lookup(node: Node, table: Tensor, *indices: Interval) -> Interval | None:
     """Bounds the table between the first and the last entry that a block may read."""
-    if table.numel() * table.element_size() > _MAX_TABLE_BYTES:
-        return None
     first: Any = 0
     last: Any = 0
     for index, size in zip(indices, table.shape):
@@ -274,9 +268,9 @@ _RULES: dict[str, Callable[..., Interval | None]] = {
     "le": _less,
     "gt": _difference,
     "ge": _difference,
-    "bitwise_and": _on_booleans(_increasing),
-    "bitwise_or": _on_booleans(_increasing),
-    "bitwise_xor": _on_booleans(_ne),
+    "bitwise_and": _increasing,
+    "bitwise_or": _increasing,
+    "bitwise_xor": _ne,
     "bitwise_not": _decreasing,
     "logical_and": _logical(_increasing),
     "logical_or": _logical(_increasing),
@@ -308,10 +302,19 @@ def _operand(x: Any, device: torch.device) -> Interval | None:
     return if_finite(Interval(x, x)) if x.dtype in LIMITS else None
 
 
+def has_rule(node: Node) -> bool:
+    """Whether the step may have bounds. Its operands' values decide if it does."""
+    if node.op in ("bitwise_and", "bitwise_or", "bitwise_xor"):
+        return can_bound(node) and node.dtype == torch.bool
+    if node.op == "lookup":
+        return can_bound(node) and node.inputs[0].nbytes <= _MAX_TABLE_BYTES
+    return can_bound(node) and node.op in _RULES
+
+
 def _apply_rule(node: Node, inputs: Sequence[Any], device: torch.device) -> Any:
-    is_lookup = node.op == "lookup"
-    if not can_bound(node) or not (is_lookup or node.op in _RULES):
+    if not has_rule(node):
         return None
+    is_lookup = node.op == "lookup"
     operands: list[Any] = [_operand(x, device) for x in inputs[is_lookup:]]
     if None in operands:
         return None

@@ -19,8 +19,6 @@ from .panels import narrow_panels, whole_panels
 from .tables import make_tables
 
 
-# Up to this many pairs, tracing the function gains nothing.
-_MIN_PAIRS = 1 << 18
 # Up to this many pairs, evaluating them all is quicker than bounding them.
 _MIN_PAIRS_TO_BOUND = {"cpu": 1 << 16, "cuda": 1 << 26}
 
@@ -36,21 +34,19 @@ def build_tables(
     """The eight tensors of a BlockMask, in the order of its constructor.
 
     ``lengths`` is ``(B, H, Q_LEN, KV_LEN)``. Returns None where the caller should evaluate
-    the dense mask: if that is tiny, or if the work must not depend on tensors' values.
+    the dense mask, because the work must not depend on tensors' values.
     """
     if torch.compiler.is_compiling():
         return None
     if not all(isinstance(n, Integral) and n > 0 for n in (*lengths, *block_size)):
         return None
     lengths, block_size = tuple(map(int, lengths)), tuple(map(int, block_size))
-    if math.prod(lengths) <= _MIN_PAIRS and not compact:
-        return None
     # Dynamo may be compiling the frames below a graph break. Importing it takes a second.
     build = _build_without_dynamo if "torch._dynamo" in sys.modules else _build
     return build(mask_mod, lengths, block_size, device, separate_full_blocks, compact)
 
 
-def _eager_device(device: Any) -> torch.device | None:
+def eager_device(device: Any) -> torch.device | None:
     """The device with its index, if tensors on it have values that can be read now."""
     if (
         torch._C._are_functorch_transforms_active()
@@ -84,7 +80,7 @@ def _build(
     separate_full_blocks: bool,
     compact: bool,
 ) -> list[Tensor | None] | None:
-    device = _eager_device(device)
+    device = eager_device(device)
     if device is None:
         return None
     output, foreign = trace(mask_mod, device)
