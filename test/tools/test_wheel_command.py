@@ -38,6 +38,17 @@ def test_pip_downloads_the_base(box):
     assert built(box).exists()
 
 
+def test_wheel_for_another_machine(box):
+    box.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(box.root)}
+    tags = "cp314-cp314-manylinux_2_28_aarch64"
+    box.wheel().rename(box.root / f"torch-1.0.0-{tags}.whl")
+    options = ["--python-version", "3.14", "--platform"]
+    assert "could not download" in box.fails("wheel", *options, "x86_64")
+    assert "Leave them out" in box.fails("wheel", "--installed", *options, "aarch64")
+    for platform in ("aarch64", "manylinux_2_28_aarch64"):
+        assert built(box, *options, platform).name.endswith(f"{tags}.whl")
+
+
 def test_stamp_follows_the_content(box):
     def stamp():
         return zipfile.ZipFile(built(box, "--installed")).read("torch/_flexfork.py")
@@ -62,7 +73,7 @@ def test_crlf_checkout_gives_the_same_wheel(box):
     [
         (
             {"torch/version.py": b"__version__ = '1.1.0'"},
-            "torch 1.1.0 is not supported",
+            "torch 1.1.0 is not supported. The nearest base is 1.0.0",
         ),
         ({"torch/_flexfork.py": b""}, "already patched"),
         ({"torch/core.py": b"changed"}, "torch/core.py in"),

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from flexfork import commands
+from flexfork.bench.compare import WORKLOADS
 from flexfork.errors import FlexforkError
 from flexfork.series import Series
 from flexfork.series_file import find_series
@@ -88,6 +89,14 @@ def _parser() -> ArgumentParser:
         "--installed", action="store_true", help="repack the installed torch"
     )
     sub.add_argument("-o", "--output", metavar="DIR", type=Path, default=Path("dist"))
+    sub.add_argument(
+        "--python-version", metavar="V", help="of another machine, such as 3.12"
+    )
+    sub.add_argument(
+        "--platform",
+        metavar="P",
+        help="of another machine: x86_64, aarch64, or a wheel's platform tag",
+    )
 
     sub = command(
         "source",
@@ -138,6 +147,15 @@ def _parser() -> ArgumentParser:
     )
     sub.add_argument(
         "--device", choices=["cpu", "cuda"], help="only this device's tests"
+    )
+
+    sub = command("bench", commands.bench_command, "time stock beside patched torch")
+    sub.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    sub.add_argument(
+        "--shape",
+        nargs=5,
+        type=int,
+        metavar=("BATCH", "HEADS", "KEY_HEADS", "TOKENS", "HEAD_DIM"),
     )
 
     sub = command("list", commands.list_command, "show the patches")

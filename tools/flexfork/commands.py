@@ -6,6 +6,7 @@ import textwrap
 from argparse import Namespace
 from contextlib import AbstractContextManager, nullcontext
 
+from flexfork.bench.compare import measure, table
 from flexfork.building.doctor import diagnose
 from flexfork.building.source import patch_checkout
 from flexfork.building.wheel import build_wheel
@@ -13,6 +14,7 @@ from flexfork.building.wheel_source import (
     download_wheel,
     InstalledWheel,
     open_wheel,
+    target_options,
     WheelSource,
 )
 from flexfork.errors import FlexforkError
@@ -53,10 +55,16 @@ def wheel_command(series: Series, args: Namespace) -> int:
     patches = series.select(args.only)
     base = series.require_base(args.base or series.default_base)
     opened: AbstractContextManager[WheelSource]
+    target = target_options(args.python_version, args.platform)
+    if target and (args.installed or args.wheel):
+        raise FlexforkError(
+            "--python-version and --platform choose the wheel to download. "
+            "Leave them out with --from and --installed."
+        )
     if args.installed:
         opened = nullcontext(InstalledWheel(require_installed(series).location))
     else:
-        opened = open_wheel(args.wheel) if args.wheel else download_wheel(base)
+        opened = open_wheel(args.wheel) if args.wheel else download_wheel(base, target)
     with opened as source:
         source.require_stock(series, args.base)
         path = build_wheel(series, source, patches, args.output)
@@ -82,6 +90,20 @@ def run_command(series: Series, args: Namespace) -> int:
         files = patched_package(series, installed, series.select(args.only))
     with patched_view(installed, files) as view:
         return run_to_end(args.rest, environment(view))
+
+
+def bench_command(series: Series, args: Namespace) -> int:
+    if args.shape and (min(args.shape) < 1 or args.shape[1] % args.shape[2]):
+        raise FlexforkError(
+            "the sizes of --shape must be positive, and HEADS a multiple of KEY_HEADS."
+        )
+    installed = require_installed(series)
+    files = patched_package(series, installed, series.patches)
+    print("Compiling on stock and on patched torch", file=sys.stderr)
+    with patched_view(installed, files) as view:
+        results = measure(view, {"workloads": args.workloads, "shape": args.shape})
+    print(*table(results, args.workloads), sep="\n")
+    return int(any(isinstance(x, str) for x in results["patched"]["times"].values()))
 
 
 def list_command(series: Series, args: Namespace) -> int:

@@ -1,5 +1,6 @@
 """The series: which bases there are, and what each patch consists of."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -168,9 +169,20 @@ class Series:
     def require_base(self, version: str) -> str:
         if version not in self.bases:
             raise FlexforkError(
-                f"torch {version} is not supported. Use torch {' or '.join(self.bases)}."
+                f"torch {version} is not supported. The nearest base is "
+                f"{self.nearest_first(version)[0]}, of {', '.join(self.bases)}. Use that, or "
+                f"port the patches with `flexfork edit --onto`: see docs/porting.md."
             )
         return version
+
+    def nearest_first(self, release: str) -> list[str]:
+        """The other bases. ``release`` may have a suffix, as a nightly build's does."""
+        numbers = [int(n) for n in re.findall(r"\d+", release)]
+
+        def distance(base: str) -> list[int]:
+            return [abs(a - b) for a, b in zip(release_number(base), numbers)]
+
+        return sorted(set(self.bases) - {release}, key=lambda b: (distance(b), b))
 
     def read(self, path: str) -> bytes:
         if not (self.root / path).is_file():

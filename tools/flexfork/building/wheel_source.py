@@ -11,7 +11,7 @@ import sys
 import zipfile
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
@@ -209,8 +209,17 @@ def open_wheel(path: Path) -> Iterator[WheelFile]:
         raise _damaged(path, error) from None
 
 
+def target_options(python_version: str | None, platform: str | None) -> list[str]:
+    """For pip. An architecture alone stands for the two tags that torch's wheels have."""
+    options = [f"--python-version={python_version}"] if python_version else []
+    if platform is not None:
+        prefixes = [""] if "linux" in platform else ["manylinux_2_28_", "linux_"]
+        options += [f"--platform={prefix}{platform}" for prefix in prefixes]
+    return options
+
+
 @contextmanager
-def download_wheel(base: str) -> Iterator[WheelFile]:
+def download_wheel(base: str, target: Sequence[str] = ()) -> Iterator[WheelFile]:
     with scratch_folder() as folder:
         command = [
             sys.executable,
@@ -224,6 +233,7 @@ def download_wheel(base: str) -> Iterator[WheelFile]:
             "--disable-pip-version-check",
             "--dest",
             str(folder),
+            *target,
             f"torch=={base}",
         ]
         done = subprocess.run(

@@ -49,14 +49,6 @@ def is_port(folder: Path) -> bool:
     return (folder / _PORT_FILE).is_file()
 
 
-def _nearest_first(series: Series, release: str) -> list[str]:
-    def distance(base: str) -> list[int]:
-        pairs = zip(release_number(base), release_number(release))
-        return [abs(ours - theirs) for ours, theirs in pairs]
-
-    return sorted(set(series.bases) - {release}, key=lambda b: (distance(b), b))
-
-
 def start_port(
     series: Series, release: str, source: str | None, origin: Path | None, folder: Path
 ) -> None:
@@ -66,7 +58,7 @@ def start_port(
         raise FlexforkError(
             f"{release} is a base: use `flexfork edit --base {release}`."
         )
-    source = series.require_base(source or _nearest_first(series, release)[0])
+    source = series.require_base(source or series.nearest_first(release)[0])
     with new_workspace(folder) as stage, stock_files(release, origin) as upstream:
         if upstream.base() != release:
             raise FlexforkError(
@@ -133,7 +125,7 @@ def _tests_pass_without(series: Series, patch: Patch, port: Port, folder: Path) 
 
 def _bases_to_try(series: Series, patch: Patch, port: Port) -> list[str]:
     """A release between two bases has some code of each, so the far side gets a turn."""
-    bases = [port.source, *_nearest_first(series, port.release)]
+    bases = [port.source, *series.nearest_first(port.release)]
     bases = [base for base in bases if base not in patch.fixed_upstream]
     is_older = [release_number(base) < release_number(port.release) for base in bases]
     far_side = [base for base, older in zip(bases, is_older) if older != is_older[0]]

@@ -1,0 +1,1 @@
+"""Times stock beside patched torch on this machine."""
