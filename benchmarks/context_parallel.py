@@ -14,9 +14,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from stand_in_link import StandInLink
+
 import torch
 import torch.distributed as dist
-from stand_in_link import StandInLink
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor.experimental import (

@@ -118,7 +118,10 @@ def pass_on_shard(
         queries, keys = queries[index[ROWS]], keys[index[ROWS]]
     padded = torch.nn.functional.pad(queries, (0, -queries.size(-1) % size), value=-1)
     blocks = padded.unflatten(-1, (-1, size))[..., index[2], :]
-    queries, keys = blocks.flatten(-2)[..., :length], keys[..., :kv_length]
+    queries, keys = (
+        blocks.flatten(queries.dim() - 1)[..., :length],
+        keys[..., :kv_length],
+    )
     if exchange is not None and tuple(part.seq_lengths) != tuple(mask.seq_lengths):
         if kv_length != mask.seq_lengths[1] or exchange.head_ranks is not None:
             raise ValueError(

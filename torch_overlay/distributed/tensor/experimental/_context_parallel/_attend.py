@@ -1,6 +1,5 @@
 """flex_attention under the mask of a ContextParallelPlan. Dynamo traces all of this."""
 
-import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,18 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention._block_mask_pytree import assemble, attributes_of
-from torch.nn.attention._mask_cuts import covers, cut
+from torch.nn.attention._mask_cuts import covers, cut, HEADS, tables_along
 from torch.nn.attention._mask_shard import Exchange, MaskShard, set_shard
 from torch.nn.attention.flex_attention import (
     AuxOutput,
     AuxRequest,
     BlockMask,
     flex_attention,
-)
-from torch.utils.checkpoint import (
-    checkpoint,
-    CheckpointPolicy,
-    create_selective_checkpoint_contexts,
 )
 
 from ._exchange import fetch_keys
@@ -32,6 +26,7 @@ from ._heads import (
     tokens_for_heads,
 )
 from ._prefetch import finish_fetch, start_fetch
+from ._refetch import with_refetch
 
 
 # True of the whole mask, these need not be of a shard with padding and reordered keys.
@@ -66,13 +61,20 @@ def _check_call(
             )
 
 
-def _after_exchange(mask: Any) -> BlockMask:
-    attributes = attributes_of(mask)
-    local = assemble(
-        type(mask), {k: v for k, v in attributes.items() if k not in mask._added_attrs}
-    )
+def _after_exchange(mask: Any, heads: int, key_heads: int) -> dict[str, Any]:
+    """The attributes of the mask of the fetched keys, with lists for each head or for all."""
+    attributes = {
+        k: v for k, v in attributes_of(mask).items() if k not in mask._added_attrs
+    }
+    if 1 < (have := mask.kv_indices.size(HEADS)) < heads:
+        for name, table in tables_along(mask, HEADS).items():
+            if mask._from_mask_mod:  # whose function then does not read h
+                attributes[name] = table[:, :1]
+            elif have == key_heads:
+                attributes[name] = table.repeat_interleave(heads // have, HEADS)
+    local = assemble(type(mask), attributes)
     set_shard(local, MaskShard(*mask._shard[:4]), takes="local")
-    return local
+    return attributes_of(local)
 
 
 def _for_heads(
@@ -81,14 +83,11 @@ def _for_heads(
     if heads.size == total:
         return score_mod, mask, options
     shard, options = MaskShard(0, heads.start), dict(options)
-    if 1 < mask.kv_indices.size(1) < total:
-        # The function does not read h, or else the lists were written by hand.
-        if not mask._from_mask_mod:
-            raise ValueError(
-                f"block_mask has lists for {mask.kv_indices.size(1)} heads, but this plan "
-                f"splits the query's {total}. Give it lists for each head, or one for all."
-            )
-        mask = cut(mask, MaskShard(), heads=1)
+    if 1 < mask.kv_indices.size(HEADS) < total:
+        raise ValueError(
+            f"block_mask has lists for {mask.kv_indices.size(HEADS)} heads, but this plan splits "
+            f"the query's {total}. Give it lists for each head or key head, or one for all."
+        )
     if "SINKS" in options:
         options["SINKS"] = options["SINKS"][heads.start : heads.stop]
     if "DROPOUT" in options:
@@ -119,15 +118,6 @@ def _in_turn(
         results = attend(n, *fetched)
         ticket, last_result = ahead, results[0].detach()
         yield results
-
-
-def _keep_attention(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    if op is torch.ops.higher_order.flex_attention:
-        return CheckpointPolicy.MUST_SAVE
-    return CheckpointPolicy.MUST_RECOMPUTE
-
-
-_FETCH_AGAIN = functools.partial(create_selective_checkpoint_contexts, _keep_attention)
 
 
 def _laid_out_like(x: Tensor, query: Tensor) -> Tensor:
@@ -162,7 +152,7 @@ def attend_across_ranks(
     _check_call(query, key, value, mask, ranks)
     if score_mod is not None and mask.score_mod_positions != "local":
         score_mod = mask._shard.globalized(score_mod)
-    local = _after_exchange(mask)
+    attributes, kv_length = _after_exchange(mask, heads, key_heads), mask.seq_lengths[1]
     options = {
         name: option
         for name, option in (kernel_options or {}).items()
@@ -176,7 +166,11 @@ def attend_across_ranks(
     def own(x: Tensor, part: Span, held: Span) -> Tensor:
         return x if part == held else x.narrow(1, part.start - held.start, part.size)
 
-    def attend_to_own_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    def attend_to_own_heads(
+        mask_mod: Any, score_mod: Any, q: Tensor, k: Tensor, v: Tensor
+    ) -> tuple[Tensor, ...]:
+        local = assemble(type(mask), {**attributes, "mask_mod": mask_mod})
+
         def attend(n: int, keys: Tensor, values: Tensor) -> list[Tensor]:
             mod, part, part_options = _for_heads(
                 calls[n], heads, score_mod, local, options
@@ -189,7 +183,7 @@ def attend_across_ranks(
 
         read = [key_span(call, group) for call in calls]
         keys = [(own(k, x, key_spans[rank]), own(v, x, key_spans[rank])) for x in read]
-        results = list(_in_turn(attend, keys, exchange, mask.seq_lengths[1]))
+        results = list(_in_turn(attend, keys, exchange, kv_length))
         return tuple([torch.cat(x, 1) if len(x) > 1 else x[0] for x in zip(*results)])
 
     inputs = [query, key, value]
@@ -199,11 +193,11 @@ def attend_across_ranks(
             for x, held in zip(inputs, (spans, key_spans, key_spans))
         ]
     if exchange.refetch and torch.is_grad_enabled():
-        out, *stats = checkpoint(
-            attend_to_own_heads, *inputs, use_reentrant=False, context_fn=_FETCH_AGAIN
+        out, *stats = with_refetch(
+            attend_to_own_heads, mask.mask_mod, score_mod, inputs
         )
     else:
-        out, *stats = attend_to_own_heads(*inputs)
+        out, *stats = attend_to_own_heads(mask.mask_mod, score_mod, *inputs)
     if ranks > 1:
         out = heads_for_tokens(out, spans, machine, rank)
         stats = [heads_for_tokens(x, spans, machine, rank).contiguous() for x in stats]

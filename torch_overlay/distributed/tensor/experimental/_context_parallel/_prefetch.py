@@ -4,6 +4,7 @@ A transfer's size changes with the mask, so a graph cannot hold its buffers. It 
 a tensor whose storage stands for the transfer. The ticket's gradient stands for the way back.
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -21,10 +22,25 @@ def _blank_ticket(key: Tensor, *_: Any) -> Tensor:
     return key.new_empty(1, dtype=torch.float32)
 
 
+def _abandon(transfer: Fetch | Return) -> None:
+    """Checkpointing may repeat a start alone. Every collective needs its wait."""
+    with torch._C._DisableTorchDispatch():
+        for pending in transfer.pending:
+            if pending is not None:
+                torch.ops._c10d_functional.wait_tensor(pending)
+
+
 def _ticket_for(transfer: Fetch | Return, key: Tensor) -> Tensor:
     ticket = _blank_ticket(key).zero_()
-    _transfers[ticket.untyped_storage()] = transfer
+    storage = ticket.untyped_storage()
+    _transfers[storage] = finalizer = weakref.finalize(storage, _abandon, transfer)
+    finalizer.atexit = False
     return ticket
+
+
+def _redeem(ticket: Tensor) -> Any:
+    finalizer = _transfers.pop(ticket.untyped_storage(), None)
+    return finalizer and finalizer.detach()[2][0]
 
 
 @torch.library.custom_op("cplib::start_fetch", mutates_args=(), tags=_TAGS)
@@ -48,7 +64,7 @@ def finish_fetch(
 ) -> tuple[Tensor, Tensor]:
     """What ``fetch_keys`` gives. The last two arguments only keep it behind what made them."""
     # Checkpointing may keep a ticket, and repeat this step alone.
-    fetch = _transfers.pop(ticket.untyped_storage(), None)
+    fetch = _redeem(ticket)
     return (fetch or Fetch(key, value, Routes(routes, counts, group), length)).finish()
 
 
@@ -72,7 +88,7 @@ def finish_return(
     value_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """The sizes and dtypes are those of the results, for tracing."""
-    if (transfer := _transfers.pop(ticket.untyped_storage(), None)) is None:
+    if (transfer := _redeem(ticket)) is None:
         raise RuntimeError(
             "The gradients of the fetched keys were copied or used twice on their way back. "
             "Make the ContextParallelPlan with head_groups=1."

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor._api import DTensor
-from torch.distributed.tensor.placement_types import Shard
+from torch.distributed.tensor.placement_types import Replicate, Shard
 
 from ._heads import all_to_all
 
@@ -42,8 +42,10 @@ class SplitSequence:
     def unshard(self, tensor: Tensor, dim: int) -> Tensor:
         self._check_shard(tensor, dim)
         dim %= tensor.dim()
-        placements = [Shard(dim)] * self.mesh.ndim
-        whole = DTensor.from_local(tensor, self.mesh, placements).full_tensor()
+        shards = DTensor.from_local(tensor, self.mesh, [Shard(dim)] * self.mesh.ndim)
+        if self.mesh.ndim == 2:  # DTensor warns of two gathers in one step.
+            shards = shards.redistribute(placements=[Shard(dim), Replicate()])
+        whole = shards.full_tensor()
         units = whole.unflatten(dim, (-1, self.unit))
         ordered = units.index_select(dim, self.places.to(tensor.device))
         return ordered.flatten(dim, dim + 1).narrow(dim, 0, self.length)
