@@ -41,7 +41,7 @@ def _prepare(
         torch.randn(batch, *size, dim, dtype=dtype, device=device, requires_grad=trains)
         for size in ((heads, queries), (kv_heads, length), (kv_heads, length))
     )
-    masks = []
+    masks: list[Any] = []
     attend = torch.compile(flex_attention, dynamic=False)
 
     def step() -> None:

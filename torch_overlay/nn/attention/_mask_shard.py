@@ -72,7 +72,7 @@ def shard_of(mask: Any) -> MaskShard | None:
     queries, keys = mask._query_positions, mask._key_positions
     if not hasattr(mask, "_exchange_group"):
         return MaskShard(0, 0, queries, keys, getattr(mask, "_shard_rank", None))
-    fields = [getattr(mask, *field) for field in zip(_EXCHANGE, _DEFAULTS)]
+    fields: list[Any] = [getattr(mask, *field) for field in zip(_EXCHANGE, _DEFAULTS)]
     return MaskShard(0, 0, queries, keys, None, Exchange(*fields))
 
 

@@ -34,7 +34,7 @@ def _ticket_for(transfer: Fetch | Return, key: Tensor) -> Tensor:
     ticket = _blank_ticket(key).zero_()
     storage = ticket.untyped_storage()
     _transfers[storage] = finalizer = weakref.finalize(storage, _abandon, transfer)
-    finalizer.atexit = False
+    finalizer.atexit = False  # type: ignore[misc]
     return ticket
 
 
