@@ -16,7 +16,7 @@ from torch.testing._internal.common_utils import TEST_WITH_SLOW
 
 
 ROOT = Path(__file__).resolve().parents[2]
-RELEASE = {"2.11.0": "0.2.2", "2.16.0": "0.4.0"}[torch.__version__.partition("+")[0]]
+RELEASE = "0.2.2" if torch.__version__.startswith("2.11.") else "0.4.0"
 LAYOUTS = {
     "0.2.2": ["whole", "tp", "pp", "cp", "cp+ptrr"],
     "0.4.0": ["whole", "tp", "pp", "cp", "tp+graph", "cp+graph", "pp+graph"],

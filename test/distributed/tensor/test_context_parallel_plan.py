@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import experimental
+from torch.nn.attention._mask_shard import MaskShard, set_shard
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     BlockMask,
@@ -302,6 +303,14 @@ class TestContextParallelPlan(TestCase):
         )
         with self.assertRaisesRegex(ValueError, "plan again"):
             mask._adjust(112, 112)
+
+    def test_slices_keep_the_positions_of_their_rows(self, device):
+        mask = create_block_mask(lambda b, h, i, j: i >= j, 2, 1, 32, 48, device, 16)
+        keys = torch.rand(2, 48, device=device).argsort().int()
+        set_shard(mask, MaskShard(0, 0, keys[:, 16:], keys, rank=1), takes="global")
+        part = mask[1, :, 1:]
+        self.assertEqual(part._shard, MaskShard(0, 0, keys[1:, 32:], keys[1:], rank=1))
+        self.assertEqual(part.score_mod_positions, "global")
 
     def test_bad_input(self, device):
         mask, refuses = window(device, 40), self.assertRaisesRegex

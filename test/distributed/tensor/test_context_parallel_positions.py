@@ -220,12 +220,6 @@ class TestContextParallelPositions(TestCase):
         out = attend(*rows, penalty, mask).to_local()
         assert_near(out, dense_attention(q, k, v, by_row, penalty)[1:, :, 128:])
 
-    def test_a_slice_keeps_its_positions(self, device):
-        _, (q, k, v), mask = self.second_of_two(device)
-        part = mask._adjust(50, 256)
-        out = flex_attention(q[:, :, 128:178], k, v, penalty, part)
-        assert_near(out, dense_attention(q, k, v, causal, penalty)[:, :, 128:178])
-
     def test_score_mod_sees_global_positions(self, device):
         run_on_ranks(2, device, attend_with_penalty)
 
