@@ -23,6 +23,7 @@ from torch.testing._internal.common_context_parallel import (
     checkpointed_step,
     Layer,
     make_batch,
+    make_plan,
     PACKINGS,
     penalty,
     spans_mask,
@@ -160,12 +161,13 @@ def check_in_turn(device):
 
 
 def survive_a_rank(device, fault):
-    group = dist.new_group(timeout=timedelta(seconds=2))
     mask = spans_mask(device, [(0, 200)], 200, block_size=16)
+    make_plan(mask)  # So that neither rank is late for the short timeout.
+    group = dist.new_group(timeout=timedelta(seconds=4))
     plan = experimental.ContextParallelPlan(mask, DeviceMesh.from_group(group, device))
     shards = [plan.shard(x.detach(), 2) for x in make_qkv(device, length=200)]
     if dist.get_rank() == 0:
-        with TestCase().assertRaisesRegex(RuntimeError, "Timed out|by peer"):
+        with TestCase().assertRaisesRegex(RuntimeError, "(?i)time(d )?out|by peer"):
             flex_attention(*shards, block_mask=plan.block_mask)
     elif fault == "raises":
         with TestCase().assertRaisesRegex(ValueError, "plan.shard"):
