@@ -233,8 +233,9 @@ class _Recorder(TorchFunctionMode):
         call = func
         if op == "clamp" and kwargs.keys() <= {"min", "max"}:
             limits = dict(zip(("min", "max"), args[1:]), **kwargs)
-            limits = {name: x for name, x in limits.items() if x is not None}
-            names, args = list(limits), (args[0], *limits.values())
+            names = tuple(x for x in ("min", "max") if limits.get(x) is not None)
+            args = (args[0], *map(limits.get, names))
+            op = {("min",): "maximum", ("max",): "minimum"}.get(names, op)
             call = lambda x, *values: torch.clamp(x, **dict(zip(names, values)))
         elif op not in _ELEMENTWISE or len(args) != _ELEMENTWISE[op][0]:
             return False

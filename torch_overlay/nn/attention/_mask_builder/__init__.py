@@ -5,22 +5,36 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.nn.attention._mask_analysis.program import BATCH, HEAD, KEY, Program, QUERY
+from torch.nn.attention._mask_analysis.program import (
+    BATCH,
+    HEAD,
+    KEY,
+    Node,
+    Program,
+    QUERY,
+)
 from torch.nn.attention._mask_analysis.trace import trace
 
 from .chunks import Box, CHUNK_BYTES
 from .classify import by_calling, by_evaluating, ByBounding, Grid, PARTIAL
 from .panels import narrow_panels, whole_panels
-from .tables import make_tables
+from .tables import make_tables, Table
 
 
 # Up to this many pairs, evaluating them all is quicker than bounding them.
 _MIN_PAIRS_TO_BOUND = {"cpu": 1 << 16, "cuda": 1 << 26}
+
+
+class Backend(NamedTuple):
+    """What classifies the blocks, and what lists them, if not torch's operators."""
+
+    classify: Callable[[Box], Tensor] | None = None
+    table: type[Table] | None = None
 
 
 def build_tables(
@@ -30,6 +44,7 @@ def build_tables(
     device: Any,
     separate_full_blocks: bool = True,
     compact: bool = False,
+    choose_backend: Callable[[Node | None, Grid], Backend] = lambda *_: Backend(),
 ) -> list[Tensor | None] | None:
     """The eight tensors of a BlockMask, in the order of its constructor.
 
@@ -43,11 +58,19 @@ def build_tables(
     lengths, block_size = tuple(map(int, lengths)), tuple(map(int, block_size))
     # Dynamo may be compiling the frames below a graph break. Importing it takes a second.
     build = _build_without_dynamo if "torch._dynamo" in sys.modules else _build
-    return build(mask_mod, lengths, block_size, device, separate_full_blocks, compact)
+    return build(
+        mask_mod,
+        lengths,
+        block_size,
+        device,
+        separate_full_blocks,
+        compact,
+        choose_backend,
+    )
 
 
 def eager_device(device: Any) -> torch.device | None:
-    """The device with its index, if tensors on it have values that can be read now."""
+    """The device with its index, if tensors on it are plain ones, with values."""
     if (
         torch._C._are_functorch_transforms_active()
         or torch.jit.is_tracing()
@@ -57,19 +80,22 @@ def eager_device(device: Any) -> torch.device | None:
     probe = torch.empty(0, device=device)
     if type(probe) is not Tensor or probe.device.type not in _MIN_PAIRS_TO_BOUND:
         return None
-    if probe.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
     return probe.device
 
 
-def _is_small(program: Program, grid: Grid, sizes: Sequence[int]) -> bool:
-    """Whether evaluating every pair is quicker than bounding, and fits in a few chunks."""
+def _by_operators(
+    output: Node, grid: Grid, planes: Sequence[int], captured: bool
+) -> Callable[[Box], Tensor]:
+    program, sizes = Program([output]), (*planes, *grid.lengths[2:])
     chunk = CHUNK_BYTES[grid.device.type]
-    return (
+    is_small = (
         math.prod(sizes) <= _MIN_PAIRS_TO_BOUND[grid.device.type]
         and program.memory(sizes) <= 4 * chunk
         and program.memory(grid.tile) <= chunk
     )
+    if is_small or captured:
+        return functools.partial(by_evaluating, program, grid)
+    return ByBounding(output, grid)
 
 
 def _build(
@@ -79,6 +105,7 @@ def _build(
     device: Any,
     separate_full_blocks: bool,
     compact: bool,
+    choose_backend: Callable[[Node | None, Grid], Backend],
 ) -> list[Tensor | None] | None:
     device = eager_device(device)
     if device is None:
@@ -88,17 +115,17 @@ def _build(
         return None
 
     grid = Grid(lengths, (1, 1, *block_size), device)
+    backend = choose_backend(output, grid)
+    # The host cannot read a value while a CUDA graph is captured.
+    captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    compact = compact and not captured
     classify: Callable[[Box], Tensor]
     if output is None:
         planes = list(lengths[:2])
         classify = functools.partial(by_calling, mask_mod, grid)
     else:
         planes = [lengths[axis] if axis in output.axes else 1 for axis in (BATCH, HEAD)]
-        program = Program([output])
-        if _is_small(program, grid, (*planes, *lengths[2:])):
-            classify = functools.partial(by_evaluating, program, grid)
-        else:
-            classify = ByBounding(output, grid)
+        classify = backend.classify or _by_operators(output, grid, planes, captured)
 
     def states(box: Box) -> Tensor:
         result = classify(box)
@@ -115,7 +142,14 @@ def _build(
         else:
             panels = whole_panels(planes, grid.shape)
         return make_tables(
-            states, grid.shape, planes, panels, device, separate_full_blocks, compact
+            states,
+            grid.shape,
+            planes,
+            panels,
+            device,
+            separate_full_blocks,
+            compact,
+            backend.table,
         )
 
 

@@ -27,7 +27,7 @@ def _widths(counts: Sequence[Tensor]) -> list[int]:
     return [max(n, 1) for n in torch.stack([x.max() for x in counts]).tolist()]
 
 
-class _Table:
+class Table:
     """The lists of one kind of block, for each row of queries or each column of keys."""
 
     indices: Tensor
@@ -73,6 +73,10 @@ class _Table:
         if width < length:
             columns %= length + width
         self.indices[place] = columns.remainder_(length)
+
+    def count_and_fill(self, place: Box, listed: Tensor, first: int) -> None:
+        self.count(place, listed, first)
+        self.fill(place, listed, first)
 
     def parts(
         self, panel: Panel, states: Tensor, planes: Sequence[int]
@@ -123,31 +127,33 @@ def _by_panels(
     device: torch.device,
     kinds: Sequence[int | None],
     compact: bool,
+    table_type: type[Table],
 ) -> tuple[list[Tensor], list[Tensor]]:
     tables = [
-        _Table(kind, flip, shape, device) for flip in (False, True) for kind in kinds
+        table_type(kind, flip, shape, device)
+        for flip in (False, True)
+        for kind in kinds
     ]
     counts = [table.counts for table in tables]
     kept = [classify(panel.box) for panel in panels] if fit_at_once(panels) else []
 
-    def sweep(*steps: Callable[[_Table, Box, Tensor, int], None]) -> None:
+    def sweep(step: Callable[[Table, Box, Tensor, int], None]) -> None:
         for i, panel in enumerate(panels):
             states = kept[i] if kept else classify(panel.box)
             for table in tables:
                 for part in table.parts(panel, states, planes):
-                    for step in steps:
-                        step(table, *part)
+                    step(table, *part)
             del states
 
     if compact:
-        sweep(_Table.count)
+        sweep(table_type.count)
         for table, width in zip(tables, _widths(counts)):
             table.allocate(width)
-        sweep(_Table.fill)
+        sweep(table_type.fill)
     else:
         for table in tables:
             table.allocate(table.length)
-        sweep(_Table.count, _Table.fill)
+        sweep(table_type.count_and_fill)
     return counts, [table.indices for table in tables]
 
 
@@ -159,18 +165,19 @@ def make_tables(
     device: torch.device,
     separate_full_blocks: bool,
     compact: bool,
+    table_type: type[Table] | None,
 ) -> list[Tensor | None]:
     """The eight tensors of a BlockMask of ``shape`` blocks, in the constructor's order.
 
     ``planes`` is the number of batches and of heads to classify: 1 where all are alike.
     """
     kinds = (PARTIAL, FULL) if separate_full_blocks else (None,)
-    if math.prod(shape) <= _MAX_BLOCKS_TO_SORT[device.type]:
+    if table_type is None and math.prod(shape) <= _MAX_BLOCKS_TO_SORT[device.type]:
         states = classify(tuple(slice(0, n) for n in (*planes, *shape[2:])))
         counts, indices = _by_sorting(states.expand(shape), kinds, compact)
     else:
         counts, indices = _by_panels(
-            classify, shape, planes, panels, device, kinds, compact
+            classify, shape, planes, panels, device, kinds, compact, table_type or Table
         )
     absent = () if separate_full_blocks else (None, None)
     return [x for pair in zip(counts, indices) for x in (*pair, *absent)]
