@@ -235,7 +235,8 @@ class _Recorder(TorchFunctionMode):
             limits = dict(zip(("min", "max"), args[1:]), **kwargs)
             names = tuple(x for x in ("min", "max") if limits.get(x) is not None)
             args = (args[0], *map(limits.get, names))
-            op = {("min",): "maximum", ("max",): "minimum"}.get(names, op)
+            if len(names) == 1:
+                op = "maximum" if "min" in names else "minimum"
             call = lambda x, *values: torch.clamp(x, **dict(zip(names, values)))
         elif op not in _ELEMENTWISE or len(args) != _ELEMENTWISE[op][0]:
             return False
