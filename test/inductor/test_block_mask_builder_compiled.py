@@ -1,5 +1,7 @@
 # Owner(s): ["module: flex attention"]
 
+import contextlib
+import os
 import warnings
 from unittest import mock
 
@@ -29,15 +31,26 @@ def tables(mask):
     return [x for x in mask.as_tuple() if isinstance(x, torch.Tensor)]
 
 
-def at_any_size():
-    limits = "torch.nn.attention._mask_builder.compiled._MIN_PAIRS"
-    return mock.patch.dict(limits, {"cpu": 0, "cuda": 0})
+@contextlib.contextmanager
+def at_any_size(pairs=0):
+    with (
+        mock.patch.dict(
+            "torch.nn.attention._mask_builder.compiled._MIN_PAIRS",
+            cpu=pairs,
+            cuda=pairs,
+        ),
+        mock.patch.dict("torch.nn.attention._mask_kernels._MIN_PAIRS", cuda=0),
+    ):
+        yield
 
 
 class TestCompiledBuilder(TestCase):
     def setUp(self):
         super().setUp()
         torch._dynamo.reset()
+        kernels = mock.patch.dict(os.environ, TORCH_FLEX_ATTENTION_MASK_KERNELS="1")
+        kernels.start()
+        self.addCleanup(kernels.stop)
 
     def test_long_masks_need_no_graph(self, device):
         counter = CompileCounter()
@@ -65,6 +78,35 @@ class TestCompiledBuilder(TestCase):
                 arguments = mask_mod, 2, 1, 300, 200, device, block
                 mask = create_block_mask(*arguments, _compile=True)
                 self.assertEqual(tables(mask), tables(exhaustive(*arguments)))
+
+    def test_the_function_runs_once(self, device):
+        calls = []
+
+        def mask_mod(b, h, i, j):
+            calls.append(None)
+            return i >= j
+
+        with at_any_size():
+            torch.compile(create_block_mask, backend="eager")(
+                mask_mod, 1, 1, 64, 64, device
+            )
+        self.assertEqual(len(calls), 1)
+
+    def test_one_warm_up_serves_long_and_short_masks(self, device):
+        causal = lambda b, h, i, j: i >= j
+        for first, second in ((200, 600), (600, 200)):
+            torch._dynamo.reset()
+            build = torch.compile(create_block_mask, backend="eager", dynamic=True)
+            arguments = causal, None, None, second, second, device, 32
+            with at_any_size(500**2):
+                build(causal, None, None, first, first, device, 32)
+                with torch.compiler.set_stance("fail_on_recompile"):
+                    mask = build(*arguments)
+            self.assertEqual(tables(mask), tables(exhaustive(*arguments)))
+
+    def test_a_missing_argument_is_named(self, device):
+        with self.assertRaisesRegex(TypeError, "create_block_mask.*KV_LEN"):
+            torch.compile(create_block_mask, backend="eager")(documents(None), 1, 1, 64)
 
     def test_what_bounds_do_not_help_is_compiled(self, device):
         def ops_of(function, mask_mod):

@@ -92,13 +92,19 @@ def kernels(device):
         yield launched
 
 
-class RecordOperators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.operators = []
+class ForbidWaits(TorchDispatchMode):
+    """Raises at an operator that makes a GPU's host wait, and counts the launches."""
+
+    launches = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.operators.append(func)
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        if func is torch.ops.aten.index.Tensor:
+            if any(x is not None and x.dtype == torch.bool for x in args[1]):
+                raise AssertionError("indexed by a mask")
+        elif waits & set(func.tags):
+            raise AssertionError(f"{func} waits")
+        self.launches += not func.is_view
         return func(*args, **(kwargs or {}))
 
 
@@ -115,12 +121,16 @@ class TestMaskKernels(TestCase):
 
     def test_the_host_reads_no_value(self, device):
         mask_mod = documents(torch.arange(4096, device=device)[None] // 700, 1000)
-        with launching(mock.Mock()), RecordOperators() as record:
+        reads = dict.fromkeys(
+            ("tolist", "cpu", "numpy"), mock.Mock(side_effect=AssertionError)
+        )
+        with (
+            launching(mock.Mock()),
+            mock.patch.multiple(torch.Tensor, **reads),
+            ForbidWaits() as mode,
+        ):
             create_block_mask(mask_mod, 1, 1, 4096, 4096, device)
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-        waiting = {x for x in record.operators if waits & set(x.tags)}
-        self.assertEqual(waiting, {torch.ops.aten.index.Tensor})  # Only for masks.
-        self.assertLess(sum(not x.is_view for x in record.operators), 40)
+        self.assertLess(mode.launches, 40)
 
     def test_common_masks(self, device):
         ids = torch.arange(300, device=device) // torch.tensor(
@@ -167,8 +177,9 @@ class TestMaskKernels(TestCase):
             band = lambda b, h, i, j: (j - i - 2 * length + 20).abs() < 3
             arguments = band, 1, 1, 5, 2 * length, device, 2
             expected = tables(create_block_mask(*arguments, compact=True))
-            with kernels(device):
+            with kernels(device) as launched:
                 actual = tables(create_block_mask(*arguments, compact=True))
+            self.assertIn("list_blocks", launched)
             self.assertEqual(actual, expected)
 
     def test_panels_and_compact_tables(self, device):
@@ -179,8 +190,9 @@ class TestMaskKernels(TestCase):
         for compact in (False, True):
             expected = tables(create_block_mask(*arguments, compact=compact))
             for panel in (12, 30):
-                with kernels(device), mock.patch(PANEL, panel):
+                with kernels(device) as launched, mock.patch(PANEL, panel):
                     actual = create_block_mask(*arguments, compact=compact)
+                self.assertGreater(launched.count("classify_blocks"), 1)
                 self.assertEqual(tables(actual), expected)
 
     def test_overflow_wraps_as_it_does_pair_by_pair(self, device):
@@ -198,6 +210,19 @@ class TestMaskKernels(TestCase):
             )
         ):
             self.assertTrue(self.check(mask_mod, (1, 1, 64, 64), device, (16, 16), n))
+
+    def test_a_condition_of_bytes(self, device):
+        def mask_mod(b, h, i, j):
+            one = (i * 0 + 1).to(torch.int8)
+            return torch.where((i * j * 20).to(torch.uint8), one, -one) > 0
+
+        self.assertTrue(self.check(mask_mod, (1, 1, 64, 64), device, (16, 16)))
+
+    def test_a_long_function_is_left_to_operators(self, device):
+        segments = [lambda b, h, i, j, n=n: (i > n) == (j < 2 * n) for n in range(9)]
+        self.assertFalse(
+            self.check(or_masks(*segments), (1, 1, 32, 32), device, (16, 16))
+        )
 
     def test_random_expressions(self, device):
         expressions, classified = Expressions(device), 0
@@ -228,11 +253,19 @@ class TestMaskKernels(TestCase):
                 _, *inputs = kernel._pack_args(backend, {}, *bind(*args))
                 binaries[key] = triton.compile(ASTSource(kernel, *inputs), target)
 
-        for batch, length, window, block in ((1, 512, 1, 128), (3, 77, 2**40, 16)):
+        def every_operation(ids, n):
+            def mask_mod(b, h, i, j):
+                x = ((i - j).abs() * n // n % n).int().clamp(1, 9)
+                x = torch.where(ids[b, i] == ids[b, j], x, ~(x & 3 | x ^ 5))
+                return x.bool() & (i >= j)
+
+            return mask_mod
+
+        for batch, length, n, block in ((1, 512, 1, 128), (3, 77, 2**40, 16)):
             ids = torch.arange(length + 1).repeat(batch, 1)[:, 1:] // 30
             with launching(compile_only):
                 create_block_mask(
-                    documents(ids, window), batch, 1, length, length, device, block
+                    every_operation(ids, n), batch, 1, length, length, device, block
                 )
         self.assertEqual(
             [x.name for x in binaries.values()], ["classify_blocks", "list_blocks"]

@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from torch.nn.attention._mask_analysis.program import (
     Program,
     QUERY,
 )
-from torch.nn.attention._mask_analysis.trace import trace
+from torch.nn.attention._mask_analysis.trace import Trace, trace
 
 from .chunks import Box, CHUNK_BYTES
 from .classify import by_calling, by_evaluating, ByBounding, Grid, PARTIAL
@@ -28,6 +29,9 @@ from .tables import make_tables, Table
 
 # Up to this many pairs, evaluating them all is quicker than bounding them.
 _MIN_PAIRS_TO_BOUND = {"cpu": 1 << 16, "cuda": 1 << 26}
+
+# A caller that has recorded a function leaves the record here, so that it runs only once.
+recorded: ContextVar[tuple[Any, Trace] | None] = ContextVar("recorded", default=None)
 
 
 class Backend(NamedTuple):
@@ -53,7 +57,7 @@ def build_tables(
     """
     if torch.compiler.is_compiling():
         return None
-    if not all(isinstance(n, Integral) and n > 0 for n in (*lengths, *block_size)):
+    if not are_sizes(*lengths, *block_size):
         return None
     lengths, block_size = tuple(map(int, lengths)), tuple(map(int, block_size))
     # Dynamo may be compiling the frames below a graph break. Importing it takes a second.
@@ -67,6 +71,10 @@ def build_tables(
         compact,
         choose_backend,
     )
+
+
+def are_sizes(*values: Any) -> bool:
+    return all(isinstance(n, Integral) and n > 0 for n in values)
 
 
 def eager_device(device: Any) -> torch.device | None:
@@ -110,7 +118,10 @@ def _build(
     device = eager_device(device)
     if device is None:
         return None
-    output, foreign = trace(mask_mod, device)
+    known = recorded.get()
+    output, foreign = (
+        known[1] if known and known[0] is mask_mod else trace(mask_mod, device)
+    )
     if foreign:
         return None
 

@@ -1,5 +1,6 @@
 """Gives ``torch.compile(create_block_mask)`` the bounded build, where that beats a compiled one."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -8,38 +9,73 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch.nn.attention._mask_analysis.intervals import has_rule
 from torch.nn.attention._mask_analysis.program import Program
-from torch.nn.attention._mask_analysis.trace import trace
+from torch.nn.attention._mask_analysis.trace import Trace, trace
+from torch.nn.attention._mask_kernels import choose_kernels, is_enabled
 
-from . import eager_device
+from . import are_sizes, eager_device, recorded
+from .classify import Grid
 
 
 # Queries times keys. Below this, a compiled graph evaluates them all in about the same time.
 _MIN_PAIRS = {"cpu": 1 << 26, "cuda": 1 << 34}
 
+_has_skipped_a_graph = False
+_signature = functools.cache(inspect.signature)
 
-def _bounds_pay(arguments: dict[str, Any]) -> bool:
-    lengths, device = (arguments["Q_LEN"], arguments["KV_LEN"]), arguments.get("device")
-    if not all(type(n) is int for n in lengths):
-        return False
-    if (pairs := lengths[0] * lengths[1]) < min(_MIN_PAIRS.values()):
-        return False
+
+def _grid_if_long(call: dict[str, Any]) -> Grid | None:
+    planes = [1 if call[name] is None else call[name] for name in ("B", "H")]
+    lengths, block = (*planes, call["Q_LEN"], call["KV_LEN"]), call["BLOCK_SIZE"]
+    block = tuple(block) if isinstance(block, (tuple, list)) else (block, block)
+    if len(block) != 2 or not are_sizes(*lengths, *block):
+        return None
+    # A long call in the warm-up would have compiled the graph that a short one now needs.
+    stance = torch._dynamo.eval_frame._stance.stance
+    must_not_compile = _has_skipped_a_graph and stance == "fail_on_recompile"
+    pairs = float("inf") if must_not_compile else int(lengths[2]) * int(lengths[3])
+    if pairs < min(_MIN_PAIRS.values()):
+        return None
+    device = call["device"]
     if device is None:
         device = torch.accelerator.current_accelerator() or "cpu"
     if (device := eager_device(device)) is None or pairs < _MIN_PAIRS[device.type]:
-        return False
-    # The bounded build waits for the GPU, and a compiled one does not.
-    if device.type == "cuda" and torch.cuda.get_sync_debug_mode():
-        return False
-    output = trace(arguments["mask_mod"], device).output
-    return output is not None and all(
-        has_rule(node) for node, _ in Program([output]).steps if node.reads_pairs
-    )
+        return None
+    return Grid(tuple(map(int, lengths)), (1, 1, *map(int, block)), device)
+
+
+def _record_if_bounded(mask_mod: Callable[..., Any], grid: Grid) -> Trace | None:
+    # A compiled graph never waits for the GPU, and only the kernels can say the same.
+    needs_kernels = grid.device.type == "cuda"
+    if needs_kernels and not is_enabled():
+        return None
+    record = trace(mask_mod, grid.device)
+    if record.output is None:
+        return None
+    steps = Program([record.output]).steps
+    if not all(has_rule(node) for node, _ in steps if node.reads_pairs):
+        return None
+    if needs_kernels and choose_kernels(record.output, grid).classify is None:
+        return None
+    return record
 
 
 @torch._disable_dynamo
 def _try_eagerly(create: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    arguments = inspect.signature(create).bind(*args, **kwargs).arguments
-    return create(*args, **kwargs) if _bounds_pay(arguments) else None
+    global _has_skipped_a_graph
+    try:
+        call = _signature(create).bind(*args, **kwargs)
+    except TypeError:
+        return None  # The call itself raises it, with the function's name.
+    call.apply_defaults()
+    mask_mod, grid = call.arguments["mask_mod"], _grid_if_long(call.arguments)
+    if grid is None or (record := _record_if_bounded(mask_mod, grid)) is None:
+        return None
+    _has_skipped_a_graph = True
+    token = recorded.set((mask_mod, record))
+    try:
+        return create(*args, **kwargs)
+    finally:
+        recorded.reset(token)
 
 
 def build_without_graph(create: Callable[..., Any], args: Any, kwargs: Any) -> Any:

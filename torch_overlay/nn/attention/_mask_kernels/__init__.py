@@ -18,11 +18,12 @@ _MIN_PAIRS = {"cpu": math.inf, "cuda": 1 << 22}
 _BLOCK_AREAS = range(16 * 16, 512 * 512 + 1)
 
 
+def is_enabled() -> bool:
+    return os.environ.get("TORCH_FLEX_ATTENTION_MASK_KERNELS") == "1"
+
+
 def choose_kernels(output: Node | None, grid: Grid) -> Backend:
-    if (
-        os.environ.get("TORCH_FLEX_ATTENTION_MASK_KERNELS") != "1"
-        or math.prod(grid.lengths) <= _MIN_PAIRS[grid.device.type]
-    ):
+    if not is_enabled() or math.prod(grid.lengths) <= _MIN_PAIRS[grid.device.type]:
         return Backend()
     from .launch import ByKernel, KernelTable
     from .source import Unsupported

@@ -57,6 +57,10 @@ _ON_INTEGERS = _SELECTIONS | {
 }
 
 
+# Beyond these, a compile takes many seconds.
+_MAX_SOURCES, _MAX_STEPS = 16, 128
+
+
 class Unsupported(Exception):
     """The function needs torch's operators."""
 
@@ -114,6 +118,8 @@ class Source:
     """
 
     def __init__(self, pairs: Program, device: torch.device) -> None:
+        if len(pairs.sources) > _MAX_SOURCES or len(pairs.steps) > _MAX_STEPS:
+            raise Unsupported
         self.scalars: list[Any] = []
         self._first_scalar = len(pairs.sources)
         names: dict[Node, str] = {}
@@ -140,9 +146,9 @@ class Source:
                 _converted(
                     names[x] if isinstance(x, Node) else self._scalar(x),
                     _dtype(x),
-                    dtype,
+                    torch.bool if (node.op, k) == ("where", 0) else dtype,
                 )
-                for x in node.inputs
+                for k, x in enumerate(node.inputs)
             ]
             assign(node, template.format(*operands))
         self.body = "".join(lines) + f"    return {names[pairs.outputs[0]]}\n"
