@@ -105,7 +105,7 @@ class TestCompactBlockMask(TestCase):
             rng = random.Random(seed)
             lengths = rng.sample(range(550, 700), 2)
             args = (mask_mod, 2, 2, *lengths, device, rng.choice([(4, 4), (3, 8)]))
-            fill = tables._Table.fill
+            fill = tables.Table.fill
             with (
                 mock.patch.multiple(
                     panels,
@@ -113,7 +113,7 @@ class TestCompactBlockMask(TestCase):
                     _GROUPS_IN_BAND=rng.choice([3, 4]),
                     _PANEL_BLOCKS=rng.choice([1 << 26, 500]),
                 ),
-                mock.patch.object(tables._Table, "fill", autospec=True) as spy,
+                mock.patch.object(tables.Table, "fill", autospec=True) as spy,
             ):
                 spy.side_effect = fill
                 compact = create_block_mask(*args, compact=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import warnings
 from unittest import mock
 
@@ -14,6 +15,7 @@ from torch.nn.attention.flex_attention import (
     create_mask,
 )
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_mask_expressions import DRAWS, Expressions
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
@@ -78,6 +80,20 @@ class TestCompiledBuilder(TestCase):
                 arguments = mask_mod, 2, 1, 300, 200, device, block
                 mask = create_block_mask(*arguments, _compile=True)
                 self.assertEqual(tables(mask), tables(exhaustive(*arguments)))
+
+    def test_random_expressions(self, device):
+        expressions, without_graph = Expressions(device), 0
+        for seed in range(DRAWS // 20):  # Some of them compile.
+            rng, counter = random.Random(seed), CompileCounter()
+            sizes = (rng.randint(1, 3), 2, rng.randint(16, 130), rng.randint(16, 130))
+            source = expressions.mask(rng, sizes, device)
+            arguments = expressions.function(source), *sizes, device, 16
+            torch._dynamo.reset()
+            with at_any_size():
+                mask = torch.compile(create_block_mask, backend=counter)(*arguments)
+            self.assertEqual(tables(mask), tables(exhaustive(*arguments)), source)
+            without_graph += counter.op_count == 0
+        self.assertGreater(without_graph, DRAWS // 100)
 
     def test_the_function_runs_once(self, device):
         calls = []

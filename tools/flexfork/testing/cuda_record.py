@@ -15,8 +15,11 @@ from flexfork.toml_tables import checked, reading
 from flexfork.upstream import Upstream
 
 
-# Of the files that the series adds or edits: Inductor's, but for graph passes and the CPU's.
-_KERNEL_SOURCE = re.compile(r"torch/_inductor/(?!fx_passes/)(?!.*(cpu|cpp))")
+# Of the files that the series adds or edits: the mask builder's kernels, and Inductor's but for
+# graph passes and the CPU's.
+_KERNEL_SOURCE = re.compile(
+    r"torch/nn/attention/_mask_kernels/|torch/_inductor/(?!fx_passes/)(?!.*(cpu|cpp))"
+)
 _KEYS: dict[str, type] = {
     **dict.fromkeys(("kernels", "gpu", "torch", "triton"), str),
     **dict.fromkeys(("passed", "skipped", "slow_left_out"), int),
