@@ -21,11 +21,12 @@ from flexfork.upstream import require_installed
 from flexfork.view import environment, patched_view
 
 
-# Of losses in bfloat16.
-TOLERANCE = 0.01
+# Relative errors, in bfloat16.
+TOLERANCES = {"loss": 0.01, "logits": 0.1, "gradients": 0.1}
+TIMED = ("stock", "patched", "sdpa")
 
 
-def run_worker(views: list[Path], **options: Any) -> dict[str, float]:
+def run_worker(views: list[Path], **options: Any) -> dict[str, Any]:
     """Empty if this side cannot run the model."""
     script = Path(__file__).with_name("models_worker.py")
     process = subprocess.run(
@@ -38,11 +39,36 @@ def run_worker(views: list[Path], **options: Any) -> dict[str, float]:
     return {k: v for line in lines for k, v in json.loads(line).items()}
 
 
-def report(name: str, lengths: list[int], sides: dict[str, dict[str, float]]) -> bool:
-    """Prints a model's rows, and returns whether patched torch ran and its losses agree."""
+def error(key: str, side: dict[str, Any], patched: dict[str, Any]) -> float:
+    """Infinite if either side lacks the values, or has one that is not finite."""
+    if key not in side or key not in patched:
+        return math.inf
+    relative = math.dist(side[key], patched[key]) / math.hypot(*side[key])
+    return relative if math.isfinite(relative) else math.inf
+
+
+def check(length: int, sides: dict[str, dict[str, Any]]) -> tuple[bool, str]:
+    """Patched torch must agree with each peer that ran, and differ from no attention."""
+    patched = sides["patched"]
+    peers = [sides[x] for x in ("stock", "sdpa") if f"step {length}" in sides[x]]
+    errors = {
+        key: max(
+            (error(f"{key} {length}", x, patched) for x in peers), default=math.inf
+        )
+        for key in TOLERANCES
+    }
+    control = error(f"gradients {length}", sides["none"], patched)
+    agrees = all(errors[key] < bound for key, bound in TOLERANCES.items())
+    note = ", ".join(f"{key} {value:.1e}" for key, value in errors.items())
+    note = f"errors: {note} ({control:.1e} without attention)"
+    return agrees and control > TOLERANCES["gradients"], note
+
+
+def report(name: str, lengths: list[int], sides: dict[str, dict[str, Any]]) -> bool:
+    """Prints a model's rows, and returns whether patched torch ran and is right."""
 
     def figures(key: str) -> list[float]:
-        return [side.get(key, math.nan) for side in sides.values()]
+        return [sides[side].get(key, math.nan) for side in TIMED]
 
     def row(task: str, values: list[float], note: str) -> None:
         cells = ["-" if math.isnan(x) else f"{x:.1f}" for x in values]
@@ -51,12 +77,11 @@ def report(name: str, lengths: list[int], sides: dict[str, dict[str, float]]) ->
     agrees = "generate" in sides["patched"]
     for length in lengths:
         stock, patched, _ = steps = figures(f"step {length}")
-        rest = sides["patched"].get(f"rest {length}", math.nan)
-        losses = [x for x in figures(f"loss {length}") if not math.isnan(x)]
-        spread = max(losses) / min(losses) - 1 if len(losses) > 1 else math.nan
-        agrees &= spread < TOLERANCE and not math.isnan(patched)
+        rest = sides["none"].get(f"step {length}", math.nan)
+        right, errors = check(length, sides)
+        agrees &= right
         share = (patched - rest) / (stock - rest)
-        note = f"{share:.2f} of stock's time in attention; losses within {spread:.1e}"
+        note = f"{share:.2f} of stock's time in attention; {errors}"
         row(f"{length} tokens", steps, note)
     graphs = " / ".join(f"{x:.0f}" for x in figures("graphs"))
     row("first generate", figures("first generate"), f"{graphs} graphs")
@@ -89,11 +114,12 @@ def main() -> None:
                     ("stock", [], "flex_attention"),
                     ("patched", [view], "flex_attention"),
                     ("sdpa", [], "sdpa"),
+                    ("none", [view], "none"),
                 )
             }
             agrees &= report(name, options["lengths"], sides)
     if not agrees:
-        sys.exit("Patched torch failed, or no other side confirms its loss.")
+        sys.exit("Patched torch failed, or no other side confirms its results.")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # A real vocabulary's logits would outweigh a few layers.
 VOCABULARY = 1024
 PROMPTS, NEW_TOKENS = 4, 16
+SAMPLES = 1024
 
 
 def milliseconds(run: Callable[[], object]) -> float:
@@ -47,8 +48,16 @@ def make_model(options: dict[str, Any], attention: str) -> Any:
         )
 
 
-def time_step(model: Any, length: int) -> tuple[float, float]:
-    """The best of three steps after a warm-up, and the loss."""
+def sample(tensor: Tensor) -> list[float]:
+    generator = torch.Generator().manual_seed(0)
+    places = torch.randint(tensor.numel(), (SAMPLES,), generator=generator)
+    return tensor.flatten()[places].tolist()
+
+
+def time_step(model: Any, length: int) -> dict[str, Any]:
+    """The best of three steps after a warm-up, and what they computed."""
+    # As in a job of one length, the kernels get static shapes.
+    torch.compiler.reset()
     torch.manual_seed(length)
     tokens = torch.randint(VOCABULARY, (1, length), device=DEVICE)
     sizes = torch.empty(length).log_normal_(7, 1).ceil().long()
@@ -56,14 +65,22 @@ def time_step(model: Any, length: int) -> tuple[float, float]:
     # transformers finds the documents where the positions start again.
     positions = torch.cat([torch.arange(n) for n in sizes.tolist()])[None, :length]
     inputs = {"position_ids": positions.to(DEVICE), "labels": tokens}
-    losses = []
 
-    def step() -> None:
+    def step() -> Any:
         model.zero_grad()
-        losses.append(model(tokens, use_cache=False, **inputs).loss)
-        losses[-1].backward()
+        output = model(tokens, use_cache=False, **inputs)
+        output.loss.backward()
+        return output
 
-    return min([milliseconds(step) for _ in range(4)][1:]), losses[0].item()
+    output = step()
+    # With random weights the loss hardly depends on attention, but these do.
+    weights = model.model.layers[0].self_attn.parameters()
+    return {
+        "loss": [output.loss.item()],
+        "logits": sample(output.logits),
+        "gradients": [x for w in weights if w.dim() == 2 for x in sample(w.grad)],
+        "step": min(milliseconds(step) for _ in range(3)),
+    }
 
 
 def no_attention(_: Any, q: Tensor, k: Tensor, v: Tensor, *a: Any, **kw: Any) -> Any:
@@ -71,31 +88,38 @@ def no_attention(_: Any, q: Tensor, k: Tensor, v: Tensor, *a: Any, **kw: Any) ->
     return q.transpose(1, 2) + (k[:, :1] + v[:, :1]).transpose(1, 2), None
 
 
-def say(figures: dict[str, float]) -> None:
+def say(figures: dict[str, Any]) -> None:
     print(json.dumps(figures), flush=True)
+
+
+def time_generate(model: Any, length: int) -> dict[str, float]:
+    # Token 0 would count as padding.
+    prompts = torch.randint(1, VOCABULARY, (PROMPTS, length), device=DEVICE)
+    generate = lambda: model.generate(prompts, max_new_tokens=NEW_TOKENS)
+    first = milliseconds(generate)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return {
+        "first generate": first,
+        "graphs": graphs,
+        "generate": milliseconds(generate),
+    }
 
 
 def main() -> None:
     options = json.loads(sys.argv[1])
     AttentionInterface.register("none", no_attention)
-    model = make_model(options, options["attention"]).eval()
-
-    prompts = torch.randint(VOCABULARY, (PROMPTS, options["prompt"]), device=DEVICE)
-    generate = lambda: model.generate(prompts, max_new_tokens=NEW_TOKENS)
-    first = milliseconds(generate)
-    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    say({"first generate": first, "graphs": graphs, "generate": milliseconds(generate)})
-
-    model.train()
+    # Past the limit, eager attention would be timed.
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    model = make_model(options, options["attention"])
+    if options["attention"] != "none":
+        say(time_generate(model.eval(), options["prompt"]))
     for length in options["lengths"]:
         try:
-            step, loss = time_step(model, length)
+            results = time_step(model.train(), length)
         except torch.OutOfMemoryError:
             traceback.print_exc(limit=0)
             continue
-        say({f"step {length}": step, f"loss {length}": loss})
-    model = make_model(options, "none")
-    say({f"rest {n}": time_step(model, n)[0] for n in options["lengths"]})
+        say({f"{key} {length}": value for key, value in results.items()})
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def measure(view: Path, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def table(results: Mapping[str, Any], workloads: Sequence[str]) -> Iterator[str]:
-    yield results["patched"]["device"]
+    yield f"{results['patched']['device']}. Times include the host's."
     row = "{:<12}{:<48}{:>10}{:>13}{:>10}".format
     yield row("Workload", "Call", "Stock, ms", "Patched, ms", "Speedup")
     errors = []

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,16 @@ from torch.utils.benchmark import Timer
 # Batch, heads, key heads, tokens and head dimension.
 _SHAPES = {"cuda": (2, 32, 8, 8192, 128), "cpu": (1, 4, 2, 1024, 64)}
 _REQUESTS = 32
+# Stock's uncompiled create_block_mask takes about 10 bytes for each pair.
+_MAX_EAGER_PAIRS = 2**27
 
 
 def _mask_mod(name: str, batch: int, length: int, device: str) -> Callable[..., Any]:
     if name == "causal":
         return lambda b, h, i, j: i >= j
     if name == "window":
-        return lambda b, h, i, j: (i >= j) & (i - j < 1024)
+        window = max(1, min(1024, length // 8))
+        return lambda b, h, i, j: (i >= j) & (i - j < window)
     if name == "documents":
         ids = (torch.rand(batch, length) < 1 / 1500).cumsum(1).to(device)
         return lambda b, h, i, j: (i >= j) & (ids[b, i] == ids[b, j])
@@ -27,34 +30,41 @@ def _mask_mod(name: str, batch: int, length: int, device: str) -> Callable[..., 
     return lambda b, h, i, j: j < lengths[b]
 
 
-def _prepare(
-    name: str, shape: list[int] | None, device: str
-) -> tuple[str, Callable[[], Any]]:
-    batch, heads, kv_heads, length, dim = shape or _SHAPES[device]
-    batch = _REQUESTS if name == "decode" and not shape else batch
-    # Stock has no backward on the CPU.
-    queries, trains = (1, False) if name == "decode" else (length, device == "cuda")
+def _dtype(device: str) -> torch.dtype:
+    if device == "cpu":
+        return torch.float32
+    # Inductor does not compile bfloat16 where the GPU only emulates it.
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float16
+
+
+def _warm_step(
+    name: str, shape: Sequence[int], trains: bool, device: str
+) -> Callable[[], None]:
+    batch, heads, kv_heads, length, dim = shape
+    queries = 1 if name == "decode" else length
     torch.manual_seed(0)
     mask_mod = _mask_mod(name, batch, length, device)
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = _dtype(device)
     q, k, v = (
         torch.randn(batch, *size, dim, dtype=dtype, device=device, requires_grad=trains)
         for size in ((heads, queries), (kv_heads, length), (kv_heads, length))
     )
-    masks: list[Any] = []
-    attend = torch.compile(flex_attention, dynamic=False)
+    build = create_block_mask
+    if batch * queries * length > _MAX_EAGER_PAIRS:
+        build = torch.compile(build, dynamic=False)
+    mask = build(mask_mod, batch, None, queries, length, device)
+    attend = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
     def step() -> None:
-        if not masks:  # So that running out of memory here counts as the call's error.
-            masks.append(
-                create_block_mask(mask_mod, batch, None, queries, length, device)
-            )
-        out = attend(q, k, v, block_mask=masks[0], enable_gqa=True)
+        out = attend(q, k, v, block_mask=mask, enable_gqa=True)
         if trains:
             torch.autograd.grad(out, (q, k, v), q)
 
-    passes = "forward and backward" if trains else "forward"
-    return f"{batch} x {heads}/{kv_heads} x {length} x {dim}, {passes}", step
+    step()
+    if device == "cuda":
+        torch.cuda.synchronize()  # An error on the device belongs to this workload.
+    return step
 
 
 def main() -> None:
@@ -62,18 +72,25 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     calls, steps, times = {}, {}, dict[str, Any]()
     for name in options["workloads"]:
-        calls[name], step = _prepare(name, options["shape"], device)
+        shape = list(options["shape"] or _SHAPES[device])
+        if name == "decode" and not options["shape"]:
+            shape[0] = _REQUESTS
+        # Stock has no backward on the CPU.
+        trains = name != "decode" and device == "cuda"
+        passes = "forward and backward" if trains else "forward"
+        calls[name] = "{} x {}/{} x {} x {}, {}".format(*shape, passes)
         try:
-            step()
-            steps[name] = step
+            steps[name] = _warm_step(name, shape, trains, device)
         except Exception as error:  # One side may refuse what the other runs.
             times[name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        torch.cuda.empty_cache()  # The other side shares the GPU.
     print("{}", flush=True)
     input()
     for name, step in steps.items():
         threads = torch.get_num_threads()
         timer = Timer("step()", globals={"step": step}, num_threads=threads)
         times[name] = 1000 * timer.blocked_autorange(min_run_time=1).median
+    torch.cuda.empty_cache()
     title = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(json.dumps({"device": title, "calls": calls, "times": times}), flush=True)
 
