@@ -92,6 +92,20 @@ class TestFlexLoweringOnCpu(TestCase):
         out = compiled(flex_attention, "inductor")(*qkv, score_mod)
         assert_near_with_grads(out, dense_attention(*qkv, None, score_mod), [bias])
 
+    def test_casts_in_the_mods(self):
+        # In bfloat16, the decomposition of tanh adds casts of its own.
+        qkv = make_qkv("cpu", length=32, dtype=torch.bfloat16)
+
+        def score_mod(score, b, h, i, j):
+            return 5 * torch.tanh(score / 5) + (i - j).float() / 64
+
+        def mask_mod(b, h, i, j):
+            return (i >= j).int() + (j < 4).int() > 0
+
+        block_mask = create_block_mask(mask_mod, None, None, 32, 32, "cpu")
+        out = compiled(flex_attention, "inductor")(*qkv, score_mod, block_mask)
+        assert_near_with_grads(out, dense_attention(*qkv, mask_mod, score_mod), qkv)
+
     def test_inference_keeps_the_block_sparse_template(self):
         qkv = make_qkv("cpu")
         with torch.no_grad():

@@ -34,6 +34,9 @@ class _BatchableSubgraph(fx.Interpreter):
     """
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.prims.convert_element_type.default:
+            # Its impl_aten writes with a prim that cannot be functionalized.
+            return args[0].to(args[1])
         return getattr(target, "impl_aten", target)(*args, **kwargs)
 
     def output(self, target: Any, args: Any, kwargs: Any) -> Any:
