@@ -43,6 +43,7 @@ def measure(view: Path, options: Mapping[str, Any]) -> dict[str, Any]:
         for side, worker in workers.items():
             print(file=worker.stdin, flush=True)
             results[side] = _report(side, worker)
+            worker.wait()  # Its exit is busy, and would slow the other side.
         return results
 
 
