@@ -61,7 +61,7 @@ def check(length: int, sides: dict[str, dict[str, Any]]) -> tuple[bool, str]:
     agrees = all(errors[key] < bound for key, bound in TOLERANCES.items())
     note = ", ".join(f"{key} {value:.1e}" for key, value in errors.items())
     note = f"errors: {note} ({control:.1e} without attention)"
-    return agrees and control > TOLERANCES["gradients"], note
+    return agrees and TOLERANCES["gradients"] < control < math.inf, note
 
 
 def report(name: str, lengths: list[int], sides: dict[str, dict[str, Any]]) -> bool:

@@ -30,6 +30,7 @@ def side(loss=7.75, logits=1.0, gradients=1.0):
         ({"patched": side(gradients=2.0)}, False),
         ({"sdpa": side(gradients=2.0)}, False),
         ({"none": side()}, False),
+        ({"none": {}}, False),
     ],
 )
 def test_check(check, changes, accepted):
