@@ -90,7 +90,6 @@ def main() -> None:
         threads = torch.get_num_threads()
         timer = Timer("step()", globals={"step": step}, num_threads=threads)
         times[name] = 1000 * timer.blocked_autorange(min_run_time=1).median
-    torch.cuda.empty_cache()
     title = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(json.dumps({"device": title, "calls": calls, "times": times}), flush=True)
 
