@@ -1,6 +1,8 @@
 """Serves a batch of prompts with continuous batching over a paged cache, by greedy decoding.
 
-The model is a Llama-like one from transformers, and only its attention is replaced.
+The model is a Llama-like one from transformers, and only its attention is replaced. Each slot
+holds one request; when that ends, its pages come free and the next takes the slot. A decoding
+step builds its mask from the lengths, on the device, so on a GPU it is one CUDA graph.
 """
 
 import argparse

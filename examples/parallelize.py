@@ -1,5 +1,9 @@
 """Each way of scaling the model, applied from outside. The order here is the order of use.
 
+--tp shards the heads and the shared expert, and passes DTensors straight to flex_attention.
+--ep sends tokens to their experts with all-to-alls. --fsdp is fully_shard, or data_parallel when
+traced. --cp makes a ContextParallelPlan. For --pp, trainer.py runs the stages with Schedule1F1B.
+
 What only patched torch has is imported where it is used, so that the rest runs on stock.
 """
 

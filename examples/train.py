@@ -1,7 +1,8 @@
 """Trains a DeepSeek-style language model on text files.
 
 Start it with python on one device, or with torchrun on several. The ranks that --pp,
---fsdp, --cp and --tp leave over replicate the model.
+--fsdp, --cp and --tp leave over replicate the model. On one GPU it needs no patch, unless
+it is traced. It prints the loss, tokens a second and rank 0's peak memory.
 """
 
 import argparse
@@ -43,7 +44,11 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--text", type=Path, help="a folder of text files (default: Python's sources)")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
-    add("--size", choices=CONFIGS, help="default: tiny on cpu, gpu on cuda")
+    add(
+        "--size",
+        choices=CONFIGS,
+        help="gpu has head dimensions 192/128 and bf16 (default: tiny on cpu, gpu on cuda)",
+    )
     add("--rows", type=positive, default=4, help="of a batch, over all ranks")
     add("--length", type=positive, help="of a row (default: 256 if tiny, else 8192)")
     add("--steps", type=positive, default=200)
@@ -59,10 +64,17 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--execution",
         choices=["eager", "compiled", "traced"],
-        help="default: eager on cpu, compiled on cuda",
+        help="compiled runs torch.compile(fullgraph=True) on each layer; traced runs "
+        "trace_step and its passes, and compiles only attention "
+        "(default: eager on cpu, compiled on cuda)",
     )
     add("--backend", choices=["inductor", "aot_eager"], default="inductor")
-    add("--save", type=Path, help="a folder for checkpoints; the run resumes from it")
+    add(
+        "--save",
+        type=Path,
+        help="a folder for distributed checkpoints; the run resumes from the newest "
+        "whole one, in any layout",
+    )
     add("--save-every", type=positive, default=100, metavar="STEPS")
     add("--log-every", type=positive, default=10, metavar="STEPS")
     args = parser.parse_args()

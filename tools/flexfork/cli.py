@@ -81,6 +81,12 @@ def _parser() -> ArgumentParser:
     sub = command(
         "wheel", commands.wheel_command, "build a patched wheel", "--base", "--only"
     )
+    sub.epilog = (
+        "The same input gives the same bytes. Every file is checked against the wheel's "
+        "RECORD, and every patched file against the hash in its diff. Untouched files are "
+        "copied without recompression; --installed compresses nothing. torch/_flexfork.py "
+        "lists the patches and their digest. Install the result with pip or uv pip."
+    )
     origin = sub.add_mutually_exclusive_group()
     origin.add_argument(
         "--from", dest="wheel", type=Path, help="a stock wheel to take the files from"
@@ -103,6 +109,10 @@ def _parser() -> ArgumentParser:
         commands.source_command,
         "patch a copy of a PyTorch checkout",
         "--only",
+    )
+    sub.epilog = (
+        "The copy gets the patches, their modules and their tests. A second run touches "
+        "only what changed."
     )
     sub.add_argument("checkout", type=Path)
     sub.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)
@@ -164,11 +174,19 @@ def _parser() -> ArgumentParser:
     )
 
     summary = "say which patches your torch has, and which kernels your GPU gets"
-    command("doctor", commands.doctor_command, summary)
+    sub = command("doctor", commands.doctor_command, summary)
+    sub.epilog = (
+        "It goes by the GPU and the build, and compiles nothing. It works in any folder, "
+        "on stock torch, and with no torch."
+    )
 
     summary = "make or update a git workspace with one commit a patch"
     sub = command(
         "edit", commands.edit_command, summary, "--base", "--from", "--workspace"
+    )
+    sub.epilog = (
+        "It stops if the workspace has uncommitted changes, or commits that were not "
+        "refreshed."
     )
     sub.add_argument(
         "--onto",
@@ -181,9 +199,15 @@ def _parser() -> ArgumentParser:
         help="leave out the patch at which the port stopped",
     )
     summary = "write a workspace's commits back to the project"
-    command("refresh", commands.refresh_command, summary, "--base", "--workspace")
+    sub = command("refresh", commands.refresh_command, summary, "--base", "--workspace")
+    sub.epilog = (
+        "Fixup commits need not be folded. It stops if the workspace has uncommitted "
+        "changes, or if a file changed both there and in the project. It merges a module's "
+        "imports in sorted order, says if a patch needs another, and updates the catalogue."
+    )
     summary = "check that every file has its patch and survives edit and refresh"
-    command("check", commands.check_command, summary, "--base", "--from")
+    sub = command("check", commands.check_command, summary, "--base", "--from")
+    sub.epilog = "It also says if the kernels changed since the CUDA suite last passed."
 
     command("catalogue", commands.catalogue_command, "regenerate docs/catalogue.md")
 
@@ -192,6 +216,14 @@ def _parser() -> ArgumentParser:
         commands.prove_command,
         "show that tests fail without their patch",
         *_PROOF_OPTIONS,
+    )
+    sub.epilog = (
+        "With only a patch's needs applied, one of its tests must fail, and with the patch "
+        "all must pass. A skip or an error in setup is no proof. The patch's modules are "
+        "emptied, not removed, so a test of their presence proves nothing. If tests fail "
+        "only for lack of a name that the patch adds, it is reported as new, and all its "
+        "tests must pass. So must those of a patch that adds only test code, or is fixed "
+        "upstream."
     )
     sub.add_argument("patches", metavar="PATCH", nargs="*")
     sub.add_argument(
@@ -202,6 +234,12 @@ def _parser() -> ArgumentParser:
 
     summary = "write a patch and its needs as mails for PyTorch, with a description"
     sub = command("export", commands.export_command, summary, "--base", "--from")
+    sub.epilog = (
+        "DIR must be new or empty. The base defaults to the newest in which the patch is "
+        "not fixed upstream, and needs that it already has are left out. Without --from, "
+        "the files come from the installed torch or the base's workspace, or else from "
+        "pip. Without an author, the mails say that none is set."
+    )
     sub.add_argument("patch", metavar="PATCH")
     sub.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)
     sub.add_argument(
@@ -221,6 +259,13 @@ def _parser() -> ArgumentParser:
         "prove and verify the patches that differ from the record, and record them"
     )
     sub = command("certify", commands.certify_command, summary, *_PROOF_OPTIONS)
+    sub.epilog = (
+        "Each result is written at once, so an interrupted pass resumes where it stopped. "
+        "CI runs --audit TURN --seconds S. That certifies three patches in rotation, "
+        "whatever the record says, then those that changed, then those of which only the "
+        "stack did. It fails if a changed patch gets no time, and names the others that "
+        "got none."
+    )
     sub.add_argument(
         "patches", metavar="PATCH", nargs="*", help="these, recorded or not"
     )

@@ -1,4 +1,31 @@
-"""Finds, reads and validates series.toml and the patches' folders."""
+"""Finds, reads and validates series.toml and the patches' folders.
+
+At the top of series.toml, `format` is 2, `release` is the number in the version label, and
+`bases` and `default_base` name the releases. Each [[group]] lists `patches` in order, and its
+`title` is a heading in the catalogue.
+
+docs/patches.md shows the usual keys of a patch.toml. These are the others:
+
+    aliases         The names of patches that were merged into it. They work in every command.
+    fixed_upstream  Bases that need none of it. Its tests still run there.
+    edits_upstream  `false` for a patch with no diff. A missing diff is otherwise an error.
+    reproduction    The name of the test that shows the fault best, if that is not the first.
+    figures         Sections of the docs that hold its figures, as "page.md#heading", or
+                    "page.md" for the opening.
+    upstream_tests  PyTorch's own tests that it changes on purpose.
+
+The last three go into the description for upstream. Each changed test has a table at the end:
+
+    [[upstream_tests]]
+    file = "inductor/test_flex_attention.py"  # below test/
+    test = "test_invalid_block_size"  # the function: its devices and parameters match too
+    change = "The call now compiles, so expect no error."
+    bases = ["2.11.0"]  # optional: by default, wherever the patch is open
+
+Every command also takes format 1. There series.toml has a [[patch]] table for each patch, with
+`name`, `summary`, `why` and `compatibility` beside the keys of patch.toml, and the diffs are
+patches/<base>/<name>.patch.
+"""
 
 import re
 import tomllib

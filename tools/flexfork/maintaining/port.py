@@ -1,4 +1,16 @@
-"""Ports the series to another release, one three-way merge for each patch."""
+"""Ports the series to another release, one three-way merge for each patch.
+
+The release's files come from --from, from the installed torch, or from pip. The merge also needs
+each base's files, which come from its workspace, or from pip.
+
+Each patch is taken from the nearest base, or from --base. If that conflicts and another base lies
+on the far side of the release, its diff is tried too, and the smaller conflict is kept. A conflict
+shows the release's lines, then those that the patch was made for, then the patch's.
+
+A patch is needless if a base no later than the release has it fixed, if its merge changes nothing,
+or if its tests pass without it. The tests are tried only if the release is installed, no later
+base needs the patch, and the patch conflicts or is fixed in a later base.
+"""
 
 import json
 import re

@@ -1,4 +1,10 @@
-"""What an exported patch says about itself: its commit message and its draft description."""
+"""What an exported patch says about itself: its commit message and its draft description.
+
+The problem comes from the patch's message and `upstream`, and the compatibility note from the
+message's last paragraph. The reproduction is the test that `reproduction` names, or else the
+first. The changes, test plan and stack come from the diff, the tests, `needs` and `test_needs`.
+`upstream_tests` gives the existing tests to edit, and `figures` the sections of the docs to quote.
+"""
 
 import ast
 import posixpath
