@@ -1,7 +1,6 @@
 # Owner(s): ["module: flex attention"]
 
 import contextlib
-import os
 import random
 import warnings
 from unittest import mock
@@ -50,9 +49,6 @@ class TestCompiledBuilder(TestCase):
     def setUp(self):
         super().setUp()
         torch._dynamo.reset()
-        kernels = mock.patch.dict(os.environ, TORCH_FLEX_ATTENTION_MASK_KERNELS="1")
-        kernels.start()
-        self.addCleanup(kernels.stop)
 
     def test_long_masks_need_no_graph(self, device):
         counter = CompileCounter()

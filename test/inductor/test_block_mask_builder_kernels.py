@@ -58,7 +58,7 @@ def tables(mask):
 def launching(run):
     """Chooses the kernels at any size, and gives their launches to ``run``."""
     with (
-        mock.patch.dict(os.environ, TORCH_FLEX_ATTENTION_MASK_KERNELS="1"),
+        mock.patch(f"{KERNELS}._triton_runs_on", lambda device: True),
         mock.patch.dict(f"{KERNELS}._MIN_PAIRS", cpu=0, cuda=0),
         mock.patch(f"{KERNELS}._BLOCK_AREAS", range(1 << 30)),
         mock.patch.object(JITFunction, "run", run),
@@ -235,6 +235,37 @@ class TestMaskKernels(TestCase):
             mask_mod, message = expressions.function(source), f"seed {seed}: {source}"
             classified += self.check(mask_mod, sizes, device, block, message)
         self.assertGreater(classified, draws // 4)
+
+    def test_operators_take_over_where_triton_cannot_run(self, device):
+        from torch.nn.attention._mask_kernels import _triton_runs_on
+
+        self.addCleanup(_triton_runs_on.cache_clear)
+        arguments = causal, 1, 1, 64, 64, device, (16, 16)
+        for setting, tries in (("0", 0), ("1", 1)):
+            _triton_runs_on.cache_clear()
+            run = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
+            with (
+                launching(run),
+                mock.patch(f"{KERNELS}._triton_runs_on", _triton_runs_on),
+                mock.patch.dict(os.environ, TORCH_FLEX_ATTENTION_MASK_KERNELS=setting),
+            ):
+                for _ in range(2):
+                    actual = tables(create_block_mask(*arguments))
+                    self.assertEqual(actual, tables(exhaustive(*arguments)))
+            self.assertEqual(run.call_count, tries)
+
+    def test_indices_of_a_later_panel(self, device):
+        mask_mod = lambda b, h, i, j: i + 20 * b - 9 * h >= j
+        with mock.patch(PANEL, 4):
+            self.assertTrue(self.check(mask_mod, (2, 2, 40, 50), device, (16, 16)))
+
+    @onlyCUDA
+    def test_the_kernels_are_the_default(self, device):
+        mask_mod = documents(torch.arange(16384, device=device)[None] // 3000)
+        arguments = mask_mod, 1, 1, 16384, 16384, device, (128, 128)
+        with ForbidWaits():
+            actual = tables(create_block_mask(*arguments))
+        self.assertEqual(actual, tables(exhaustive(*arguments)))
 
     @onlyCPU
     def test_lengths_and_numbers_share_one_binary_for_an_h100(self, device):

@@ -19,26 +19,29 @@ from torch.nn.attention._mask_analysis.program import (
     Program,
     QUERY,
 )
-from torch.nn.attention._mask_analysis.trace import Trace, trace
+from torch.nn.attention._mask_analysis.trace import trace
 
 from .chunks import Box, CHUNK_BYTES
 from .classify import by_calling, by_evaluating, ByBounding, Grid, PARTIAL
 from .panels import narrow_panels, whole_panels
-from .tables import make_tables, Table
+from .tables import ListPanel, make_tables
 
 
 # Up to this many pairs, evaluating them all is quicker than bounding them.
 _MIN_PAIRS_TO_BOUND = {"cpu": 1 << 16, "cuda": 1 << 26}
-
-# A caller that has recorded a function leaves the record here, so that it runs only once.
-recorded: ContextVar[tuple[Any, Trace] | None] = ContextVar("recorded", default=None)
 
 
 class Backend(NamedTuple):
     """What classifies the blocks, and what lists them, if not torch's operators."""
 
     classify: Callable[[Box], Tensor] | None = None
-    table: type[Table] | None = None
+    lister: ListPanel | None = None
+
+
+# A caller that has recorded a function leaves what it found here, so that it runs only once.
+recorded: ContextVar[tuple[Any, Node, Grid, Backend] | None] = ContextVar(
+    "recorded", default=None
+)
 
 
 def build_tables(
@@ -115,18 +118,18 @@ def _build(
     compact: bool,
     choose_backend: Callable[[Node | None, Grid], Backend],
 ) -> list[Tensor | None] | None:
-    device = eager_device(device)
-    if device is None:
-        return None
-    known = recorded.get()
-    output, foreign = (
-        known[1] if known and known[0] is mask_mod else trace(mask_mod, device)
-    )
-    if foreign:
-        return None
-
-    grid = Grid(lengths, (1, 1, *block_size), device)
-    backend = choose_backend(output, grid)
+    output: Node | None
+    if (known := recorded.get()) and known[0] is mask_mod:
+        _, output, grid, backend = known
+        device = grid.device
+    else:
+        if (device := eager_device(device)) is None:
+            return None
+        output, foreign = trace(mask_mod, device)
+        if foreign:
+            return None
+        grid = Grid(lengths, (1, 1, *block_size), device)
+        backend = choose_backend(output, grid)
     # The host cannot read a value while a CUDA graph is captured.
     captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     compact = compact and not captured
@@ -160,7 +163,7 @@ def _build(
             device,
             separate_full_blocks,
             compact,
-            backend.table,
+            backend.lister,
         )
 
 

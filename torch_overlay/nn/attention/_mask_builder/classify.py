@@ -178,13 +178,16 @@ class ByBounding:
         # A mask of few blocks holds little else, and its time goes into launches.
         few_blocks = math.prod(grid.shape) <= 1 << 16
         self.budget = CHUNK_BYTES[grid.device.type] * (2 if few_blocks else 1)
-        self.pairs = Program(
-            [output], lambda node: not node.reads_pairs and node.op != "constant"
-        )
-        self.sides = [
-            Program([x for x in self.pairs.sources if (KEY in x.axes) == of_keys])
+        self.pairs = Program([output], self._is_source)
+        sides = (
+            [x for x in self.pairs.sources if (KEY in x.axes) == of_keys]
             for of_keys in (False, True)
-        ]
+        )
+        self.sides = [Program(side) for side in sides if side]
+
+    @staticmethod
+    def _is_source(node: Node) -> bool:
+        return not node.reads_pairs and node.op != "constant"
 
     def __call__(self, box: Box) -> Tensor:
         return in_chunks(self._classify, box, self._box_memory, _BOX_BYTES)[0]
@@ -199,8 +202,12 @@ class ByBounding:
         return in_chunks(decide, box, memory, _BOX_BYTES)[0]
 
     def _box_memory(self, blocks: Sequence[int]) -> int:
+        groups = math.prod(_groups(blocks))
+        return self._bound_memory(groups) + self._source_memory(blocks)
+
+    def _source_memory(self, blocks: Sequence[int]) -> int:
         tokens = self.grid.token_counts(blocks)
-        return self._bound_memory(math.prod(_groups(blocks))) + sum(
+        return sum(
             node.nbytes * math.prod([sizes[axis] for axis in node.axes])
             for node in self.pairs.sources
             for sizes in (tokens, blocks, blocks)  # The values and their two bounds.

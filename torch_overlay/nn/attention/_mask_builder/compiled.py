@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch._C._dynamo import eval_frame
 from torch.nn.attention._mask_analysis.intervals import has_rule
-from torch.nn.attention._mask_analysis.program import Program
-from torch.nn.attention._mask_analysis.trace import Trace, trace
+from torch.nn.attention._mask_analysis.program import Node, Program
+from torch.nn.attention._mask_analysis.trace import trace
 from torch.nn.attention._mask_kernels import choose_kernels, is_enabled
 
-from . import are_sizes, eager_device, recorded
+from . import are_sizes, Backend, eager_device, recorded
 from .classify import Grid
 
 
@@ -43,20 +43,22 @@ def _grid_if_long(call: dict[str, Any]) -> Grid | None:
     return Grid(tuple(map(int, lengths)), (1, 1, *map(int, block)), device)
 
 
-def _record_if_bounded(mask_mod: Callable[..., Any], grid: Grid) -> Trace | None:
+def _record_if_bounded(
+    mask_mod: Callable[..., Any], grid: Grid
+) -> tuple[Node, Grid, Backend] | None:
     # A compiled graph never waits for the GPU, and only the kernels can say the same.
     needs_kernels = grid.device.type == "cuda"
-    if needs_kernels and not is_enabled():
+    if needs_kernels and not is_enabled(grid.device):
         return None
-    record = trace(mask_mod, grid.device)
-    if record.output is None:
+    if (output := trace(mask_mod, grid.device).output) is None:
         return None
-    steps = Program([record.output]).steps
+    steps = Program([output]).steps
     if not all(has_rule(node) for node, _ in steps if node.reads_pairs):
         return None
-    if needs_kernels and choose_kernels(record.output, grid).classify is None:
+    backend = choose_kernels(output, grid)
+    if needs_kernels and backend.classify is None:
         return None
-    return record
+    return output, grid, backend
 
 
 @torch._disable_dynamo
@@ -71,7 +73,7 @@ def _try_eagerly(create: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if grid is None or (record := _record_if_bounded(mask_mod, grid)) is None:
         return None
     _has_skipped_a_graph = True
-    token = recorded.set((mask_mod, record))
+    token = recorded.set((mask_mod, *record))
     try:
         return create(*args, **kwargs)
     finally:

@@ -74,10 +74,6 @@ class Table:
             columns %= length + width
         self.indices[place] = columns.remainder_(length)
 
-    def count_and_fill(self, place: Box, listed: Tensor, first: int) -> None:
-        self.count(place, listed, first)
-        self.fill(place, listed, first)
-
     def parts(
         self, panel: Panel, states: Tensor, planes: Sequence[int]
     ) -> Iterator[tuple[Box, Tensor, int]]:
@@ -97,6 +93,26 @@ class Table:
             place[:2] = [p if n > 1 else slice(None) for p, n in zip(place, planes)]
             listed = _listed(states[chunk].contiguous(), self.kind)
             yield tuple(place), listed, box[3].start
+
+
+def list_panel(
+    tables: Sequence[Table],
+    panel: Panel,
+    states: Tensor,
+    planes: Sequence[int],
+    count: bool,
+    fill: bool,
+) -> None:
+    """Writes the panel's rows of each table: their counts, their indices, or both."""
+    for table in tables:
+        for part in table.parts(panel, states, planes):
+            if count:
+                table.count(*part)
+            if fill:
+                table.fill(*part)
+
+
+ListPanel = Callable[[Sequence[Table], Panel, Tensor, Sequence[int], bool, bool], None]
 
 
 def _by_sorting(
@@ -127,33 +143,26 @@ def _by_panels(
     device: torch.device,
     kinds: Sequence[int | None],
     compact: bool,
-    table_type: type[Table],
+    lister: ListPanel,
 ) -> tuple[list[Tensor], list[Tensor]]:
     tables = [
-        table_type(kind, flip, shape, device)
-        for flip in (False, True)
-        for kind in kinds
+        Table(kind, flip, shape, device) for flip in (False, True) for kind in kinds
     ]
     counts = [table.counts for table in tables]
     kept = [classify(panel.box) for panel in panels] if fit_at_once(panels) else []
 
-    def sweep(step: Callable[[Table, Box, Tensor, int], None]) -> None:
+    def sweep(count: bool, fill: bool) -> None:
         for i, panel in enumerate(panels):
             states = kept[i] if kept else classify(panel.box)
-            for table in tables:
-                for part in table.parts(panel, states, planes):
-                    step(table, *part)
+            lister(tables, panel, states, planes, count, fill)
             del states
 
     if compact:
-        sweep(table_type.count)
-        for table, width in zip(tables, _widths(counts)):
-            table.allocate(width)
-        sweep(table_type.fill)
-    else:
-        for table in tables:
-            table.allocate(table.length)
-        sweep(table_type.count_and_fill)
+        sweep(count=True, fill=False)
+    widths = _widths(counts) if compact else [table.length for table in tables]
+    for table, width in zip(tables, widths):
+        table.allocate(width)
+    sweep(count=not compact, fill=True)
     return counts, [table.indices for table in tables]
 
 
@@ -165,19 +174,26 @@ def make_tables(
     device: torch.device,
     separate_full_blocks: bool,
     compact: bool,
-    table_type: type[Table] | None,
+    lister: ListPanel | None,
 ) -> list[Tensor | None]:
     """The eight tensors of a BlockMask of ``shape`` blocks, in the constructor's order.
 
     ``planes`` is the number of batches and of heads to classify: 1 where all are alike.
     """
     kinds = (PARTIAL, FULL) if separate_full_blocks else (None,)
-    if table_type is None and math.prod(shape) <= _MAX_BLOCKS_TO_SORT[device.type]:
+    if lister is None and math.prod(shape) <= _MAX_BLOCKS_TO_SORT[device.type]:
         states = classify(tuple(slice(0, n) for n in (*planes, *shape[2:])))
         counts, indices = _by_sorting(states.expand(shape), kinds, compact)
     else:
         counts, indices = _by_panels(
-            classify, shape, planes, panels, device, kinds, compact, table_type or Table
+            classify,
+            shape,
+            planes,
+            panels,
+            device,
+            kinds,
+            compact,
+            lister or list_panel,
         )
     absent = () if separate_full_blocks else (None, None)
     return [x for pair in zip(counts, indices) for x in (*pair, *absent)]

@@ -112,9 +112,10 @@ def _template(node: Node) -> str:
 
 
 class Source:
-    """The body of a function of ``(inputs, b, h, q, kv)``.
+    """The body of a function of ``(inputs, indices, b, h, q, kv)``.
 
     ``inputs`` has the views of each of the program's sources, and then the ``scalars``.
+    ``indices`` are the mask_mod's arguments, and the others their places in the views.
     """
 
     def __init__(self, pairs: Program, device: torch.device) -> None:
@@ -135,6 +136,9 @@ class Source:
             assign(node, f"@read(inputs[{k}], b, h, {position})")
         for node, _ in pairs.steps:
             _check(node)
+            if node.op == "index":
+                assign(node, f"indices[{min(node.axes)}]")
+                continue
             if (value := node.value) is not None:
                 # A GPU's function may capture a number on the CPU.
                 on_device = value.device == device
