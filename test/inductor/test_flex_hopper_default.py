@@ -6,9 +6,11 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.test_case import run_tests, TestCase
+from torch.fx.passes.regional_inductor import regional_inductor
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     create_block_mask,
@@ -194,6 +196,26 @@ class TestOnDevice(TestCase):
             expected = dense_attention(*(x[:1, :4] for x in qkv), causal)
             assert_near_with_grads(out, expected, qkv)
 
+        self.assertEqual(run_and_count_kernels(compare)[1], 2)
+
+    def test_regions_that_are_tuned_while_compiling(self, device):
+        """Tuning launches each kernel on made-up tables, which must not hang it."""
+        qkv = make_qkv(device, 2, 64, 2048, 64, dtype=torch.half)
+        mask = create_block_mask(causal, None, None, 2048, 2048, device)
+        backend = aot_autograd(
+            fw_compiler=regional_inductor, bw_compiler=regional_inductor
+        )
+
+        @torch.compile(backend=backend)
+        def attend(*qkv):
+            with torch.fx.traceback.annotate({"compile_with_inductor": {}}):
+                return flex_attention(*qkv, block_mask=mask)
+
+        def compare():
+            expected = dense_attention(*(x[:1, :4] for x in qkv), causal)
+            assert_near_with_grads(attend(*qkv)[:1, :4], expected, qkv)
+
+        compare()
         self.assertEqual(run_and_count_kernels(compare)[1], 2)
 
     def test_every_known_op(self, device):
