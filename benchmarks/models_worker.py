@@ -1,51 +1,64 @@
-"""One side of models.py. It prints each figure as a line of JSON."""
+"""One side of some rows of models.py. Requests and replies are lines of JSON.
 
+It compiles with slim models, whose attention has the real shapes and strides, and replies once.
+Then it times the real model of each row that it is asked for.
+"""
+
+import gc
+import importlib
 import json
+import os
+import statistics
 import sys
 import time
-import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from models_configs import MODELS
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from models_configs import MODELS, Row, VOCABULARY
+from models_profile import describe
 
 import torch
+import torch._dynamo
 from torch import Tensor
 
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# A real vocabulary's logits would outweigh a few layers.
-VOCABULARY = 1024
 PROMPTS, NEW_TOKENS = 4, 16
 SAMPLES = 1024
+Figures = dict[str, Any]
+
+
+def graphs() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def milliseconds(run: Callable[[], object]) -> float:
+    """The median of five runs, or of three slow ones."""
+
     def now() -> float:
         getattr(torch, DEVICE).synchronize()
         return 1000 * time.perf_counter()
 
-    start = now()
-    run()
-    return now() - start
+    times: list[float] = []
+    compiled = graphs()
+    while len(times) < 3 or (len(times) < 5 and sum(times) < 1500):
+        start = now()
+        run()
+        times.append(now() - start)
+    if graphs() != compiled:
+        raise RuntimeError("It compiled while it was timed.")
+    return statistics.median(times)
 
 
-def make_model(options: dict[str, Any], attention: str) -> Any:
-    kind, sizes = MODELS[options["model"]]
-    if options["narrow"]:
-        group = sizes["num_attention_heads"] // sizes["num_key_value_heads"]
-        sizes = sizes | {"num_attention_heads": group, "num_key_value_heads": 1}
-        sizes |= {"hidden_size": 64, "intermediate_size": 64}
-    tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "eos_token_id": None}
-    config = AutoConfig.for_model(
-        kind, num_hidden_layers=options["layers"], **tokens, **sizes
-    )
+def make_model(row: Row, options: dict[str, Any], slim: bool) -> Any:
+    library = "transformers" if row.model in MODELS else "torchtitan"
+    build = importlib.import_module(f"models_{library}").Model
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        return AutoModelForCausalLM.from_config(
-            config, attn_implementation=attention, dtype=torch.bfloat16
-        )
+        model = build(row, options, slim)
+    model.module.train(bool(row.length))
+    return model
 
 
 def sample(tensor: Tensor) -> list[float]:
@@ -54,72 +67,114 @@ def sample(tensor: Tensor) -> list[float]:
     return tensor.flatten()[places].tolist()
 
 
-def time_step(model: Any, length: int) -> dict[str, Any]:
-    """The best of three steps after a warm-up, and what they computed."""
-    # As in a job of one length, the kernels get static shapes.
-    torch.compiler.reset()
+def packed_documents(length: int) -> tuple[Tensor, Tensor]:
+    """Tokens and positions. Each document ends with token 0."""
     torch.manual_seed(length)
-    tokens = torch.randint(VOCABULARY, (1, length), device=DEVICE)
     sizes = torch.empty(length).log_normal_(7, 1).ceil().long()
+    # A short row gets two documents too.
+    sizes[0].clamp_(max=length // 2)
     sizes = sizes[: int((sizes.cumsum(0) < length).sum()) + 1]
-    # transformers finds the documents where the positions start again.
     positions = torch.cat([torch.arange(n) for n in sizes.tolist()])[None, :length]
-    inputs = {"position_ids": positions.to(DEVICE), "labels": tokens}
-
-    def step() -> Any:
-        model.zero_grad()
-        output = model(tokens, use_cache=False, **inputs)
-        output.loss.backward()
-        return output
-
-    output = step()
-    # With random weights the loss hardly depends on attention, but these do.
-    weights = model.model.layers[0].self_attn.parameters()
-    return {
-        "loss": [output.loss.item()],
-        "logits": sample(output.logits),
-        "gradients": [x for w in weights if w.dim() == 2 for x in sample(w.grad)],
-        "step": min(milliseconds(step) for _ in range(3)),
-    }
+    tokens = torch.randint(1, VOCABULARY, (1, length))
+    tokens[positions.roll(-1) == 0] = 0
+    return tokens.to(DEVICE), positions.to(DEVICE)
 
 
-def no_attention(_: Any, q: Tensor, k: Tensor, v: Tensor, *a: Any, **kw: Any) -> Any:
-    """It keeps the projections in the backward. transformers builds no mask for it."""
-    return q.transpose(1, 2) + (k[:, :1] + v[:, :1]).transpose(1, 2), None
+def train(model: Any, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    model.module.zero_grad()
+    loss, logits = model.forward(*batch)
+    loss.backward()
+    return loss, logits
 
 
-def say(figures: dict[str, Any]) -> None:
-    print(json.dumps(figures), flush=True)
-
-
-def time_generate(model: Any, length: int) -> dict[str, float]:
+def generate(model: Any, length: int) -> Callable[[], object]:
     # Token 0 would count as padding.
     prompts = torch.randint(1, VOCABULARY, (PROMPTS, length), device=DEVICE)
-    generate = lambda: model.generate(prompts, max_new_tokens=NEW_TOKENS)
-    first = milliseconds(generate)
-    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    return {
-        "first generate": first,
-        "graphs": graphs,
-        "generate": milliseconds(generate),
+    return partial(model.module.generate, prompts, max_new_tokens=NEW_TOKENS)
+
+
+def warm_up(row: Row, options: dict[str, Any]) -> Figures:
+    model = make_model(row, options, slim=True)
+    if row.length:
+        train(model, packed_documents(row.length))
+        return {}
+    # The clock would count the time that this process is paused, or waits for a core.
+    start = sum(os.times()[:4])
+    generate(model, options["prompt"])()
+    return {"first": 1000 * (sum(os.times()[:4]) - start), "graphs": graphs()}
+
+
+def time_step(model: Any, length: int, profile: bool) -> Figures:
+    batch = packed_documents(length)
+    step, masks = partial(train, model, batch), partial(model.build_masks, *batch)
+    loss, logits = step()
+    # With random weights the loss hardly depends on attention, but these do.
+    weights = model.first_attention.parameters()
+    figures: Figures = {
+        "loss": [loss.item()],
+        "logits": sample(logits),
+        "gradients": [x for w in weights if w.dim() == 2 for x in sample(w.grad)],
+        "ms": milliseconds(step),
     }
+
+    def split() -> Figures:
+        alone = f"masks alone take {milliseconds(masks):.2f} ms by the clock"
+        return {"profile": [alone, *describe(step, masks)]}
+
+    return figures | (attempt(split) if profile else {})
+
+
+def measure(row: Row, options: dict[str, Any]) -> Figures:
+    model, compiled = make_model(row, options, slim=False), graphs()
+    if row.length:
+        profile = options["profile"] and options["side"] in ("stock", "patched")
+        figures = time_step(model, row.length, profile)
+    else:
+        run = generate(model, options["prompt"])
+        run()
+        figures = {"ms": milliseconds(run)}
+    return figures | {"late graphs": graphs() - compiled}
+
+
+def attempt(work: Callable[[], Figures]) -> Figures:
+    """Leaves the GPU's memory to the other workers, whatever happens."""
+    try:
+        figures = work()
+    except Exception as error:  # each side refuses in its own way
+        text = " ".join(f"{type(error).__name__}: {error}".split())
+        figures = {"error": text[:400], "lacked memory": "out of memory" in text}
+    gc.collect()
+    # After a fault in a kernel this raises, and the worker ends.
+    torch.cuda.empty_cache()
+    return figures
+
+
+def prepare(row: Row, options: dict[str, Any]) -> Figures:
+    """Other workers' warm-ups can fill the GPU for a while."""
+    for _ in range(5):
+        figures = attempt(partial(warm_up, row, options))
+        if not figures.get("lacked memory"):
+            break
+        time.sleep(3)
+    # Later collections skip what the imports and compiles left.
+    gc.freeze()
+    return figures
 
 
 def main() -> None:
-    options = json.loads(sys.argv[1])
-    AttentionInterface.register("none", no_attention)
+    options, rows = map(json.loads, sys.argv[1:])
+    # Libraries print too.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
     # Past the limit, eager attention would be timed.
     torch._dynamo.config.fail_on_recompile_limit_hit = True
-    model = make_model(options, options["attention"])
-    if options["attention"] != "none":
-        say(time_generate(model.eval(), options["prompt"]))
-    for length in options["lengths"]:
-        try:
-            results = time_step(model.train(), length)
-        except torch.OutOfMemoryError:
-            traceback.print_exc(limit=0)
-            continue
-        say({f"{key} {length}": value for key, value in results.items()})
+    # A compile takes long, and needs none of the freed activations.
+    torch._dynamo.callback.on_compile_start(lambda _: torch.cuda.empty_cache())
+    prepared = [prepare(Row(*row), options) for row in rows]
+    print(json.dumps(prepared), file=replies, flush=True)
+    for line in sys.stdin:
+        figures = attempt(partial(measure, Row(*json.loads(line)), options))
+        print(json.dumps(figures), file=replies, flush=True)
 
 
 if __name__ == "__main__":
