@@ -130,7 +130,7 @@ class TestMaskKernels(TestCase):
             ForbidWaits() as mode,
         ):
             create_block_mask(mask_mod, 1, 1, 4096, 4096, device)
-        self.assertLess(mode.launches, 40)
+        self.assertLess(mode.launches, 30)
 
     def test_common_masks(self, device):
         ids = torch.arange(300, device=device) // torch.tensor(
@@ -151,6 +151,37 @@ class TestMaskKernels(TestCase):
             )
         ):
             self.assertTrue(self.check(mask_mod, (2, 2, 130, 300), device, (64, 96), n))
+
+    def test_lookups_by_plain_indices(self, device):
+        torch.manual_seed(0)
+        steps = torch.rand(3, 3, 140, device=device) < 0.05
+        ids = steps.cumsum(-1)
+        strided, flat = ids.permute(2, 0, 1)[5::2], ids[1, 2, 7:]
+        square = ids.flatten()[:70, None] - ids.flatten()[None, 100:170]
+        for n, mask_mod in enumerate(
+            (
+                lambda b, h, i, j: ids[b, h, i] == ids[b, h, j],
+                lambda b, h, i, j: ids[b, h, i] <= ids[h, b, j],
+                lambda b, h, i, j: strided[i, b, b] == strided[j, b, b],
+                lambda b, h, i, j: square[i, i] < flat[j] - flat[i],
+                lambda b, h, i, j: (j - 3 < 9 * flat[h])
+                | steps[b, h, i]
+                | (40 - i > j),
+            )
+        ):
+            for sizes, block in (((37, 37), 16), ((37, 37), (16, 8)), ((32, 45), 16)):
+                block = block if isinstance(block, tuple) else (block, block)
+                self.assertTrue(self.check(mask_mod, (2, 2, *sizes), device, block, n))
+            with mock.patch(PANEL, 6):
+                self.assertTrue(
+                    self.check(mask_mod, (2, 1, 37, 37), device, (16, 16), n)
+                )
+
+    @onlyCPU
+    def test_a_lookup_past_the_end_raises(self, device):
+        ids = torch.zeros(2, 40, dtype=torch.long, device=device)
+        with kernels(device), self.assertRaisesRegex(IndexError, "out of bounds"):
+            create_block_mask(documents(ids), 2, 1, 48, 48, device, 16)
 
     def test_one_pair_makes_a_large_block_partial(self, device):
         for q, kv in ((0, 0), (15, 128), (16, 127), (69, 299), (70, 300)):
@@ -219,7 +250,9 @@ class TestMaskKernels(TestCase):
         self.assertTrue(self.check(mask_mod, (1, 1, 64, 64), device, (16, 16)))
 
     def test_a_long_function_is_left_to_operators(self, device):
-        segments = [lambda b, h, i, j, n=n: (i > n) == (j < 2 * n) for n in range(9)]
+        segments = [
+            lambda b, h, i, j, n=n: (i // 2 > n) == (j // 3 < n) for n in range(9)
+        ]
         self.assertFalse(
             self.check(or_masks(*segments), (1, 1, 32, 32), device, (16, 16))
         )

@@ -77,7 +77,7 @@ def build_tables(
 
 
 def are_sizes(*values: Any) -> bool:
-    return all(isinstance(n, Integral) and int(n) > 0 for n in values)
+    return all(isinstance(n, (int, Integral)) and int(n) > 0 for n in values)
 
 
 def eager_device(device: Any) -> torch.device | None:

@@ -89,7 +89,7 @@ def _runs(value: Tensor, rows: int, columns: int) -> Tensor:
     return value.reshape(b, h, cdiv(q, rows), min(q, rows), -1, min(kv, columns))
 
 
-def _extremes(value: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def extremes(value: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     # aminmax saves a launch, but is the slower way through many elements.
     if value.is_cuda and value.numel() <= 1 << 20:
         return value.aminmax(dim=dim)
@@ -179,11 +179,13 @@ class ByBounding:
         few_blocks = math.prod(grid.shape) <= 1 << 16
         self.budget = CHUNK_BYTES[grid.device.type] * (2 if few_blocks else 1)
         self.pairs = Program([output], self._is_source)
+        self.sides = self._side_programs(self.pairs.sources)
+
+    def _side_programs(self, nodes: Sequence[Node]) -> list[Program]:
         sides = (
-            [x for x in self.pairs.sources if (KEY in x.axes) == of_keys]
-            for of_keys in (False, True)
+            [x for x in nodes if (KEY in x.axes) == keys] for keys in (False, True)
         )
-        self.sides = [Program(side) for side in sides if side]
+        return [Program(side) for side in sides if side]
 
     @staticmethod
     def _is_source(node: Node) -> bool:
@@ -249,14 +251,16 @@ class ByBounding:
         return states.flatten(4).flatten(2, 3)[:, :, : sizes[2], : sizes[3]]
 
     def _sources(self, box: Box) -> _Sources:
-        tokens = self.grid.tokens(box)
+        computed, nodes = self._run_sides(self.grid.tokens(box)), self.pairs.sources
+        values = [computed[node] for node in nodes]
+        return _Sources(values, list(map(self._block_bounds, nodes, values)))
+
+    def _run_sides(self, tokens: Box) -> dict[Node, Tensor]:
         computed: dict[Node, Tensor] = {}
         made: dict[Any, Tensor] = {}
         for side in self.sides:
             computed.update(zip(side.outputs, self._run_side(side, tokens, made)))
-        nodes = self.pairs.sources
-        values = [computed[node] for node in nodes]
-        return _Sources(values, list(map(self._block_bounds, nodes, values)))
+        return computed
 
     def _run_side(
         self, side: Program, tokens: Box, made: dict[Any, Tensor]
@@ -278,7 +282,7 @@ class ByBounding:
             if node.op == "index":  # It rises, so views will do.
                 lo, hi = runs.select(axis + 1, 0), runs.select(axis + 1, -1)
             else:
-                lo, hi = _extremes(runs, axis + 1)
+                lo, hi = extremes(runs, axis + 1)
         extent = intervals.extent_of(node, self.grid.lengths)
         return intervals.if_finite(Interval(lo, hi, extent))
 
@@ -338,7 +342,7 @@ class ByBounding:
         states = []
         for part in self._batches(blocks, size):
             place = _coordinates(part, size, offsets)
-            least, most = _extremes(self._decide_at(bounds, place).flatten(1), 1)
+            least, most = extremes(self._decide_at(bounds, place).flatten(1), 1)
             states.append(least.where(least == most, PARTIAL))
         return torch.cat(states)
 
@@ -355,7 +359,7 @@ class ByBounding:
             place = _coordinates(blocks[part], self.grid.tile[2:], piece)
             (allowed,) = self.pairs.run([_gather(x, place) for x in sources.values])
             allowed = allowed.view(torch.uint8).flatten(1).expand(len(place[0]), -1)
-            state = torch.add(*_extremes(allowed, 1))
+            state = torch.add(*extremes(allowed, 1))
             # A very large block comes in several pieces.
             if r.start or c.start:
                 state = state.where(state == states.pop(), PARTIAL)

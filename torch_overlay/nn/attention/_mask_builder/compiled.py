@@ -1,8 +1,6 @@
 """Gives ``torch.compile(create_block_mask)`` the bounded build, where that beats a compiled one."""
 
-import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,28 +15,40 @@ from .classify import Grid
 
 
 # Queries times keys. Below this, a compiled graph evaluates them all in about the same time.
-_MIN_PAIRS = {"cpu": 1 << 26, "cuda": 1 << 34}
+_MIN_PAIRS = {"cpu": 1 << 26, "cuda": 1 << 31}
 
 _has_skipped_a_graph = False
-_signature = functools.cache(inspect.signature)
 
 
-def _grid_if_long(call: dict[str, Any]) -> Grid | None:
-    planes = [1 if call[name] is None else call[name] for name in ("B", "H")]
-    lengths, block = (*planes, call["Q_LEN"], call["KV_LEN"]), call["BLOCK_SIZE"]
+def _bind(
+    mask_mod: Any,
+    B: Any,
+    H: Any,
+    Q_LEN: Any,
+    KV_LEN: Any,
+    device: Any = None,
+    BLOCK_SIZE: Any = 128,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
+    """As create_block_mask takes them. ``inspect`` would slow a short mask by a tenth."""
+    lengths = 1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN
+    return mask_mod, lengths, device, BLOCK_SIZE
+
+
+def _grid_if_long(lengths: Sequence[Any], device: Any, block: Any) -> Grid | None:
     block = tuple(block) if isinstance(block, (tuple, list)) else (block, block)
     if len(block) != 2 or not are_sizes(*lengths, *block):
         return None
     # A long call in the warm-up would have compiled the graph that a short one now needs.
     stance = torch._dynamo.eval_frame._stance.stance
     must_not_compile = _has_skipped_a_graph and stance == "fail_on_recompile"
-    pairs = float("inf") if must_not_compile else int(lengths[2]) * int(lengths[3])
-    if pairs < min(_MIN_PAIRS.values()):
-        return None
-    device = call["device"]
     if device is None:
         device = torch.accelerator.current_accelerator() or "cpu"
-    if (device := eager_device(device)) is None or pairs < _MIN_PAIRS[device.type]:
+    least = 0 if must_not_compile else _MIN_PAIRS.get(torch.device(device).type, 0)
+    if int(lengths[2]) * int(lengths[3]) < least:
+        return None
+    if (device := eager_device(device)) is None:
         return None
     return Grid(tuple(map(int, lengths)), (1, 1, *map(int, block)), device)
 
@@ -52,8 +62,8 @@ def _record_if_bounded(
         return None
     if (output := trace(mask_mod, grid.device).output) is None:
         return None
-    steps = Program([output]).steps
-    if not all(has_rule(node) for node, _ in steps if node.reads_pairs):
+    pairs = Program([output], lambda node: not node.reads_pairs)
+    if not all(has_rule(node) for node, _ in pairs.steps):
         return None
     backend = choose_kernels(output, grid)
     if needs_kernels and backend.classify is None:
@@ -65,11 +75,10 @@ def _record_if_bounded(
 def _try_eagerly(create: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     global _has_skipped_a_graph
     try:
-        call = _signature(create).bind(*args, **kwargs)
+        mask_mod, *sizes = _bind(*args, **kwargs)
     except TypeError:
         return None  # The call itself raises it, with the function's name.
-    call.apply_defaults()
-    mask_mod, grid = call.arguments["mask_mod"], _grid_if_long(call.arguments)
+    grid = _grid_if_long(*sizes)
     if grid is None or (record := _record_if_bounded(mask_mod, grid)) is None:
         return None
     _has_skipped_a_graph = True

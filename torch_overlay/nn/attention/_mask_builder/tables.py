@@ -95,24 +95,23 @@ class Table:
             yield tuple(place), listed, box[3].start
 
 
+# Writes a panel's rows of each table: their counts, their indices, or both.
+Write = Callable[[bool, bool], None]
+ListPanel = Callable[[Sequence[Table], Panel, Tensor, Sequence[int]], Write]
+
+
 def list_panel(
-    tables: Sequence[Table],
-    panel: Panel,
-    states: Tensor,
-    planes: Sequence[int],
-    count: bool,
-    fill: bool,
-) -> None:
-    """Writes the panel's rows of each table: their counts, their indices, or both."""
-    for table in tables:
-        for part in table.parts(panel, states, planes):
-            if count:
-                table.count(*part)
-            if fill:
-                table.fill(*part)
+    tables: Sequence[Table], panel: Panel, states: Tensor, planes: Sequence[int]
+) -> Write:
+    def write(count: bool, fill: bool) -> None:
+        for table in tables:
+            for part in table.parts(panel, states, planes):
+                if count:
+                    table.count(*part)
+                if fill:
+                    table.fill(*part)
 
-
-ListPanel = Callable[[Sequence[Table], Panel, Tensor, Sequence[int], bool, bool], None]
+    return write
 
 
 def _by_sorting(
@@ -149,13 +148,12 @@ def _by_panels(
         Table(kind, flip, shape, device) for flip in (False, True) for kind in kinds
     ]
     counts = [table.counts for table in tables]
-    kept = [classify(panel.box) for panel in panels] if fit_at_once(panels) else []
+    prepare = lambda panel: lister(tables, panel, classify(panel.box), planes)
+    kept = list(map(prepare, panels)) if fit_at_once(panels) else []
 
     def sweep(count: bool, fill: bool) -> None:
         for i, panel in enumerate(panels):
-            states = kept[i] if kept else classify(panel.box)
-            lister(tables, panel, states, planes, count, fill)
-            del states
+            (kept[i] if kept else prepare(panel))(count, fill)
 
     if compact:
         sweep(count=True, fill=False)
