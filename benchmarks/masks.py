@@ -10,6 +10,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ from torch.nn.attention.flex_attention import (
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 MIB = 2**20
+# Past this length, tuning stock's compiled kernels takes minutes.
+TUNED_UP_TO = 131072
 
 
 def make_masks(length: int, device: str) -> dict[str, MaskMod]:
@@ -147,7 +150,8 @@ def measure(mask_mod: MaskMod, length: int, args: argparse.Namespace) -> list[st
     if length <= args.stock_up_to:
         builds["stock"] = functools.partial(stock, mask_mod, length, device)
     if args.compiled:
-        compiled = torch.compile(stock, dynamic=False)
+        options: Any = {"triton.autotune_pointwise": length <= TUNED_UP_TO}
+        compiled = torch.compile(stock, dynamic=False, options=options)
         builds["compiled"] = functools.partial(compiled, mask_mod, length, device)
     for name in builds.keys() - {"ours"}:
         if not all(map(torch.equal, tables(ours()), tables(builds[name]()))):
