@@ -55,15 +55,18 @@ def tables(mask):
 
 
 @contextlib.contextmanager
-def launching(run):
+def launching(run, fails=False):
     """Chooses the kernels at any size, and gives their launches to ``run``."""
     with (
-        mock.patch(f"{KERNELS}._triton_runs_on", lambda device: True),
+        mock.patch(f"{KERNELS}._has_compiler", lambda: True),
+        mock.patch(f"{KERNELS}._failed_devices", set()) as failed,
         mock.patch.dict(f"{KERNELS}._MIN_PAIRS", cpu=0, cuda=0),
         mock.patch(f"{KERNELS}._BLOCK_AREAS", range(1 << 30)),
         mock.patch.object(JITFunction, "run", run),
     ):
         yield
+    if bool(failed) != fails:
+        raise AssertionError(f"The kernels failed on {failed or 'no device'}")
 
 
 @contextlib.contextmanager
@@ -270,22 +273,33 @@ class TestMaskKernels(TestCase):
         self.assertGreater(classified, draws // 4)
 
     def test_operators_take_over_where_triton_cannot_run(self, device):
-        from torch.nn.attention._mask_kernels import _triton_runs_on
-
-        self.addCleanup(_triton_runs_on.cache_clear)
         arguments = causal, 1, 1, 64, 64, device, (16, 16)
-        for setting, tries in (("0", 0), ("1", 1)):
-            _triton_runs_on.cache_clear()
-            run = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
+        error = RuntimeError("Failed to find C compiler")
+        for setting, launches in (("0", []), ("1", [error]), ("1", [None, error])):
+            run = mock.Mock(side_effect=launches)
             with (
-                launching(run),
-                mock.patch(f"{KERNELS}._triton_runs_on", _triton_runs_on),
+                launching(run, fails=bool(launches)),
                 mock.patch.dict(os.environ, TORCH_FLEX_ATTENTION_MASK_KERNELS=setting),
             ):
                 for _ in range(2):
                     actual = tables(create_block_mask(*arguments))
                     self.assertEqual(actual, tables(exhaustive(*arguments)))
-            self.assertEqual(run.call_count, tries)
+            self.assertEqual(run.call_count, len(launches))
+
+    def test_tensors_whose_values_are_not_at_their_address(self, device):
+        from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+        for wrap in (AsyncCollectiveTensor, torch._neg_view):
+            n = wrap(torch.tensor(20, device=device))
+            ids = wrap(torch.arange(64, device=device) // 20)
+            for mask_mod in (
+                lambda b, h, i, j, n=n: (i + n >= j) | (j < n),
+                lambda b, h, i, j, ids=ids: ids[i] >= ids[j],
+            ):
+                arguments = mask_mod, 1, 1, 64, 64, device, (16, 16)
+                with kernels(device):
+                    actual = tables(create_block_mask(*arguments))
+                self.assertEqual(actual, tables(exhaustive(*arguments)))
 
     def test_indices_of_a_later_panel(self, device):
         mask_mod = lambda b, h, i, j: i + 20 * b - 9 * h >= j
@@ -341,13 +355,12 @@ class TestMaskKernels(TestCase):
         build = lambda: create_block_mask(documents(ids), 1, 1, 32768, 32768, device)
         graph = torch.cuda.CUDAGraph()
         with kernels(device):
-            build()
+            with torch.cuda.graph(graph):
+                captured = build()
             with contextlib.ExitStack() as stack:
                 stack.callback(torch.cuda.set_sync_debug_mode, "default")
                 torch.cuda.set_sync_debug_mode("error")
                 build()
-            with torch.cuda.graph(graph):
-                captured = build()
         ids.copy_(torch.arange(32768, device=device) // 777)
         graph.replay()
         self.assertEqual(tables(captured), tables(build()))

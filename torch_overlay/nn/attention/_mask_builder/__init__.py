@@ -38,6 +38,10 @@ class Backend(NamedTuple):
     lister: ListPanel | None = None
 
 
+class BackendFailed(Exception):
+    """It cannot run on this machine, and torch's operators must take over."""
+
+
 # A caller that has recorded a function leaves what it found here, so that it runs only once.
 recorded: ContextVar[tuple[Any, Node, Grid, Backend] | None] = ContextVar(
     "recorded", default=None
@@ -121,7 +125,6 @@ def _build(
     output: Node | None
     if (known := recorded.get()) and known[0] is mask_mod:
         _, output, grid, backend = known
-        device = grid.device
     else:
         if (device := eager_device(device)) is None:
             return None
@@ -130,6 +133,22 @@ def _build(
             return None
         grid = Grid(lengths, (1, 1, *block_size), device)
         backend = choose_backend(output, grid)
+    arguments = mask_mod, output, grid, separate_full_blocks, compact
+    try:
+        return _build_with(backend, *arguments)
+    except BackendFailed:
+        return _build_with(Backend(), *arguments)
+
+
+def _build_with(
+    backend: Backend,
+    mask_mod: Callable[..., Tensor],
+    output: Node | None,
+    grid: Grid,
+    separate_full_blocks: bool,
+    compact: bool,
+) -> list[Tensor | None]:
+    device, lengths = grid.device, grid.lengths
     # The host cannot read a value while a CUDA graph is captured.
     captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     compact = compact and not captured

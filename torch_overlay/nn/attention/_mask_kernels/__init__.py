@@ -4,15 +4,16 @@
 their meaning on pairs of tokens, and ``bounds`` on blocks. ``kernels`` uses both.
 """
 
-import functools
 import logging
 import math
 import os
+from typing import NoReturn
 
 import torch
 from torch.nn.attention._mask_analysis.program import Node
-from torch.nn.attention._mask_builder import Backend
+from torch.nn.attention._mask_builder import Backend, BackendFailed
 from torch.nn.attention._mask_builder.classify import Grid
+from torch.utils._triton import has_triton_package
 
 
 log = logging.getLogger(__name__)
@@ -23,24 +24,24 @@ _MIN_PAIRS = {"cpu": math.inf, "cuda": 1 << 22}
 _BLOCK_AREAS = range(16 * 16, 512 * 512 + 1)
 
 
-@functools.cache
-def _triton_runs_on(device: torch.device) -> bool:
-    """An eager call must not start to need Triton, or the C compiler that Triton needs."""
-    if torch.version.hip:
-        return False
-    try:
-        from .launch import launch_nothing
+_failed_devices: set[torch.device] = set()
 
-        launch_nothing(device)
-    except Exception as error:
-        log.info("Masks on %s are built without Triton, which raised %r", device, error)
-        return False
-    return True
+
+def give_up(device: torch.device, error: Exception) -> NoReturn:
+    """An eager call must not start to need a C compiler, or a cache that can be written."""
+    _failed_devices.add(device)
+    log.warning("Masks on %s are built without Triton, which raised %r", device, error)
+    raise BackendFailed from error
+
+
+def _has_compiler() -> bool:
+    interprets = os.environ.get("TRITON_INTERPRET") == "1"
+    return has_triton_package() and not interprets and not torch.version.hip
 
 
 def is_enabled(device: torch.device) -> bool:
     is_wanted = os.environ.get("TORCH_FLEX_ATTENTION_MASK_KERNELS") != "0"
-    return is_wanted and _triton_runs_on(device)
+    return is_wanted and device not in _failed_devices and _has_compiler()
 
 
 def choose_kernels(output: Node | None, grid: Grid) -> Backend:

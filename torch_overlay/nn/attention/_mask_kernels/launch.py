@@ -18,8 +18,8 @@ from torch.nn.attention._mask_builder.classify import ByBounding, extremes, Grid
 from torch.nn.attention._mask_builder.panels import Panel
 from torch.nn.attention._mask_builder.tables import Table, Write
 
-from . import bounds, exact, kernels
-from .source import Source
+from . import bounds, exact, give_up, kernels
+from .source import is_in_memory, Source
 
 
 _TOKENS = frozenset((QUERY, KEY))
@@ -65,6 +65,15 @@ def _classifier(body: str, sources: int, is_tensor: tuple[bool, ...]) -> Any:
     return scope["classify_blocks"]
 
 
+def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
+    with torch.cuda.device_of(arguments[0]):
+        try:
+            # There are no floats, but Triton warns if this is left open.
+            kernel[grid](*arguments, enable_fp_fusion=False)
+        except Exception as error:
+            give_up(arguments[0].device, error)
+
+
 def _view(x: Tensor) -> tuple[Tensor | int, ...]:
     """Only one of queries and keys varies, so their strides add up to that one's."""
     b, h, q, kv = [step if n > 1 else 0 for n, step in zip(x.shape, x.stride())]
@@ -100,9 +109,9 @@ class ByKernel(ByBounding):
 
     def _is_slice(self, node: Node) -> bool:
         """Whether it is like ``ids[b, q_idx]``, and in range."""
-        if node.op != "lookup" or type(table := node.inputs[0].value) is not Tensor:
+        if node.op != "lookup" or not is_in_memory(table := node.inputs[0].value):
             return False
-        return not table.is_neg() and all(
+        return all(
             x.op == "index" and self.grid.lengths[min(x.axes)] <= size
             for x, size in zip(node.inputs[1:], table.shape)
         )
@@ -165,8 +174,7 @@ class ByKernel(ByBounding):
         is_tensor = tuple([type(x) is not int for x in arguments])
         kernel = _classifier(self.source.body, len(self.pairs.sources), is_tensor)
         programs = math.prod(sizes[:3]) * cdiv(sizes[3], kernels.COLUMNS.value)
-        with torch.cuda.device_of(states):
-            kernel[(programs,)](*arguments)
+        _launch(kernel, (programs,), *arguments)
         return [states]
 
 
@@ -177,12 +185,10 @@ def list_panel(
     lines = [(states.mT if x == KEY else states).contiguous() for x in panel.axes]
 
     def write(count: bool, fill: bool) -> None:
-        with torch.cuda.device_of(lines[0]):
-            for axis, rows in zip(panel.axes, lines):
-                side = [table for table in tables if table.transposed == (axis == KEY)]
-                _list_side(
-                    side, rows, (*panel.box[:2], panel.box[axis]), planes, count, fill
-                )
+        for axis, rows in zip(panel.axes, lines):
+            side = [table for table in tables if table.transposed == (axis == KEY)]
+            box = (*panel.box[:2], panel.box[axis])
+            _list_side(side, rows, box, planes, count, fill)
 
     return write
 
@@ -203,7 +209,9 @@ def _list_side(
     place = [p if n > 1 else slice(0, every) for p, n, every in zip(box, planes, shape)]
     place.append(box[2])
     sizes = sizes_of(tuple(place))
-    kernels.list_blocks[math.prod(sizes), len(side)](
+    _launch(
+        kernels.list_blocks,
+        (math.prod(sizes), len(side)),
         rows,
         *outputs[0],
         *outputs[-1],
@@ -214,11 +222,3 @@ def _list_side(
         side[0].length,
         int(count),
     )
-
-
-def launch_nothing(device: torch.device) -> None:
-    """Takes a kernel through Triton's whole toolchain, and raises if that does not work."""
-    states = torch.empty(1, dtype=torch.uint8, device=device)
-    table = (states.new_empty(1, dtype=torch.int32),) * 2 + (0,)
-    with torch.cuda.device_of(states):
-        kernels.list_blocks[0, 1](states, *table, *table, *[0] * 9)

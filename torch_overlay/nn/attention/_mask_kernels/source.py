@@ -65,6 +65,11 @@ class Unsupported(Exception):
     """The function needs torch's operators."""
 
 
+def is_in_memory(x: torch.Tensor) -> bool:
+    """Whether its values are what a kernel finds at its address."""
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_neg()
+
+
 def _check(node: Node) -> None:
     if node.shape or node.dtype not in LIMITS or node.dtype.is_floating_point:
         raise Unsupported
@@ -140,6 +145,8 @@ class Source:
                 assign(node, f"indices[{min(node.axes)}]")
                 continue
             if (value := node.value) is not None:
+                if not is_in_memory(value):
+                    raise Unsupported
                 # A GPU's function may capture a number on the CPU.
                 on_device = value.device == device
                 assign(node, self._scalar(value if on_device else int(value)))
