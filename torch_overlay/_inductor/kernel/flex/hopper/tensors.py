@@ -6,7 +6,7 @@ from torch._inductor.runtime import gluon_helpers
 from torch._inductor.runtime.gluon_compat import gl, gluon, tma
 from torch._inductor.runtime.template_tensor import row_pointer, Tensor
 
-from . import config
+from . import config, ptx
 
 
 @gluon.constexpr_function
@@ -97,6 +97,8 @@ def store_rows(
         rows = first_row + rows[:, None]
         columns = gl.arange(0, part.shape[1], gl.SliceLayout(0, part.type.layout))
         columns = i * parts[0].shape[1] + columns[None, :]
+        # Or each offset would hold registers through the main loop. The factor keeps alignment.
+        columns += 256 * ptx.opaque_zero(first_row)
         # Results are dense, so their rows are aligned even where the strides are symbolic.
         starts = gl.multiple_of(row_pointer(x, b, h, rows), [16, 16])
         gl.store(
