@@ -1,6 +1,7 @@
 # Owner(s): ["module: flex attention"]
 
 import importlib.util
+import sys
 import unittest
 
 import torch
@@ -12,6 +13,13 @@ from torch.testing._internal.common_utils import parametrize
 
 @unittest.skipUnless(importlib.util.find_spec("transformers"), "needs transformers")
 class TestTransformersModels(TestCase):
+    def tearDown(self):
+        # assertWarns asks every module for this, and a lazy one may then import torchvision.
+        for name, module in list(sys.modules.items()):
+            if name.startswith("transformers."):
+                vars(module).setdefault("__warningregistry__", {})
+        super().tearDown()
+
     @parametrize("model_type", ["llama", "gemma2"])
     def test_loss_and_gradients_match_eager_attention(self, device, model_type):
         from transformers import AutoConfig, AutoModelForCausalLM
