@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import sys
 import unittest
 from unittest import mock
 
@@ -285,6 +286,17 @@ class TestMaskKernels(TestCase):
                     actual = tables(create_block_mask(*arguments))
                     self.assertEqual(actual, tables(exhaustive(*arguments)))
             self.assertEqual(run.call_count, len(launches))
+
+    def test_operators_take_over_where_the_kernels_cannot_be_imported(self, device):
+        arguments = causal, 1, 1, 64, 64, device, (16, 16)
+        expected = tables(exhaustive(*arguments))
+        # Whatever the build imports must outlast the change to sys.modules.
+        self.assertEqual(tables(create_block_mask(*arguments)), expected)
+        with (
+            launching(mock.Mock(), fails=True),
+            mock.patch.dict(sys.modules, {f"{KERNELS}.launch": None}),
+        ):
+            self.assertEqual(tables(create_block_mask(*arguments)), expected)
 
     def test_tensors_whose_values_are_not_at_their_address(self, device):
         from torch.distributed._functional_collectives import AsyncCollectiveTensor

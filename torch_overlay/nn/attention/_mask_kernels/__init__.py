@@ -7,13 +7,14 @@ their meaning on pairs of tokens, and ``bounds`` on blocks. ``kernels`` uses bot
 import logging
 import math
 import os
-from typing import NoReturn
 
 import torch
 from torch.nn.attention._mask_analysis.program import Node
-from torch.nn.attention._mask_builder import Backend, BackendFailed
+from torch.nn.attention._mask_builder import Backend
 from torch.nn.attention._mask_builder.classify import Grid
 from torch.utils._triton import has_triton_package
+
+from .source import Unsupported
 
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,10 @@ _BLOCK_AREAS = range(16 * 16, 512 * 512 + 1)
 _failed_devices: set[torch.device] = set()
 
 
-def give_up(device: torch.device, error: Exception) -> NoReturn:
+def give_up(device: torch.device, error: Exception) -> None:
     """An eager call must not start to need a C compiler, or a cache that can be written."""
     _failed_devices.add(device)
     log.warning("Masks on %s are built without Triton, which raised %r", device, error)
-    raise BackendFailed from error
 
 
 def _has_compiler() -> bool:
@@ -48,9 +48,11 @@ def choose_kernels(output: Node | None, grid: Grid) -> Backend:
     is_small = math.prod(grid.lengths) <= _MIN_PAIRS[grid.device.type]
     if is_small or not is_enabled(grid.device):
         return Backend()
-    from .launch import ByKernel, list_panel
-    from .source import Unsupported
-
+    try:
+        from .launch import ByKernel, list_panel
+    except Exception as error:  # Triton needs the source files, for one.
+        give_up(grid.device, error)
+        return Backend()
     if output is None or math.prod(grid.tile) not in _BLOCK_AREAS:
         return Backend(lister=list_panel)
     try:

@@ -13,6 +13,7 @@ import triton.language as tl
 import torch
 from torch import Tensor
 from torch.nn.attention._mask_analysis.program import KEY, Node, Program, QUERY
+from torch.nn.attention._mask_builder import BackendFailed
 from torch.nn.attention._mask_builder.chunks import Box, cdiv, sizes_of
 from torch.nn.attention._mask_builder.classify import ByBounding, extremes, Grid
 from torch.nn.attention._mask_builder.panels import Panel
@@ -72,6 +73,7 @@ def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
             kernel[grid](*arguments, enable_fp_fusion=False)
         except Exception as error:
             give_up(arguments[0].device, error)
+            raise BackendFailed from error
 
 
 def _view(x: Tensor) -> tuple[Tensor | int, ...]:
