@@ -97,7 +97,7 @@ def default_jobs() -> int:
 
 def parse_arguments() -> dict[str, Any]:
     parser = argparse.ArgumentParser(description=__doc__)
-    models = [*MODELS, *TORCHTITAN_MODELS]
+    models = [*TORCHTITAN_MODELS, *MODELS]
     parser.add_argument(
         "--models",
         nargs="+",
@@ -114,7 +114,7 @@ def parse_arguments() -> dict[str, Any]:
         "--narrow", action="store_true", help="shrink all but the heads, for a CPU"
     )
     parser.add_argument(
-        "--profile", action="store_true", help="also split each step by GPU kernel"
+        "--profile", action="store_true", help="split the first length by GPU kernel"
     )
     parser.add_argument(
         "--jobs", type=int, default=default_jobs(), help="live workers; a row has four"
@@ -132,7 +132,9 @@ def main() -> None:
         Row(model, length)
         for model in options["models"]
         for length in [*options["lengths"], None]
-        if length or (options["prompt"] and model in MODELS)
+        if (length or options["prompt"])
+        # torchtitan tunes its kernels for each length, which takes minutes.
+        and (model in MODELS or [length] == options["lengths"][:1])
     ]
     # The workers are in process groups of their own, so only we can end them.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped before the last row."))

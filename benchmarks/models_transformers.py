@@ -45,22 +45,29 @@ class Model:
 
     def forward(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The loss and the logits. A document begins where the positions start again."""
+        masks = None
+        # gpt-oss does not look for documents in the positions, so it is given their masks.
+        if self.module.config.model_type == "gpt_oss":
+            masks = self.build_masks(tokens, positions)
         output = self.module(
-            tokens, position_ids=positions, labels=tokens, use_cache=False
+            tokens, masks, position_ids=positions, labels=tokens, use_cache=False
         )
         return output.loss, output.logits
 
     def build_masks(self, tokens: Tensor, positions: Tensor) -> object:
         """Repeats what forward does for its masks."""
-        builders = [masking_utils.create_causal_mask]
-        builders += [masking_utils.create_sliding_window_causal_mask] * self.alternates
-        return [
-            build(
+        builders = {"full_attention": masking_utils.create_causal_mask}
+        if self.alternates:
+            builders["sliding_attention"] = (
+                masking_utils.create_sliding_window_causal_mask
+            )
+        return {
+            kind: build(
                 config=self.module.config,
                 inputs_embeds=tokens.new_empty(*tokens.shape, 0, dtype=torch.bfloat16),
                 attention_mask=None,
                 past_key_values=None,
                 position_ids=positions,
             )
-            for build in builders
-        ]
+            for kind, build in builders.items()
+        }

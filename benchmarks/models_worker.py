@@ -51,12 +51,21 @@ def milliseconds(run: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
+def route_at_random(router: torch.nn.Module, args: Any) -> Any:
+    """Or else a last bit would send a token to other experts on another side."""
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    return torch.empty_like(args[0]).normal_(generator=generator), *args[1:]
+
+
 def make_model(row: Row, options: dict[str, Any], slim: bool) -> Any:
     library = "transformers" if row.model in MODELS else "torchtitan"
     build = importlib.import_module(f"models_{library}").Model
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = build(row, options, slim)
+    for name, module in model.module.named_modules():
+        if name.endswith(".router"):
+            module.register_forward_pre_hook(route_at_random)
     model.module.train(bool(row.length))
     return model
 
@@ -128,7 +137,8 @@ def measure(row: Row, options: dict[str, Any]) -> Figures:
     model, compiled = make_model(row, options, slim=False), graphs()
     if row.length:
         profile = options["profile"] and options["side"] in ("stock", "patched")
-        figures = time_step(model, row.length, profile)
+        is_first = row.length == options["lengths"][0]
+        figures = time_step(model, row.length, profile and is_first)
     else:
         run = generate(model, options["prompt"])
         run()
@@ -142,7 +152,8 @@ def attempt(work: Callable[[], Figures]) -> Figures:
         figures = work()
     except Exception as error:  # each side refuses in its own way
         text = " ".join(f"{type(error).__name__}: {error}".split())
-        figures = {"error": text[:400], "lacked memory": "out of memory" in text}
+        lacked_memory = "out of memory" in text or "ALLOC_FAILED" in text
+        figures = {"error": text[:400], "lacked memory": lacked_memory}
     gc.collect()
     # After a fault in a kernel this raises, and the worker ends.
     torch.cuda.empty_cache()
