@@ -1,8 +1,11 @@
 # Owner(s): ["oncall: distributed"]
 
+import re
+
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import experimental
 from torch.nn.attention.flex_attention import flex_attention
@@ -96,6 +99,23 @@ class TestWithoutGpu(TestCase):
             plan = experimental.ContextParallelPlan(mask, init_device_mesh("cpu", (2,)))
             torch.compile(flex_attention)(*inputs, penalty, plan.block_mask)
         self.assertEqual(len(kernels), 1)
+
+    def test_inductor_leaves_a_return_under_way_beside_each_backward(self):
+        mask = spans_mask("cpu", [(0, 100), (100, 1024)], 1024)
+        inputs = make_qkv("cpu", 1, 6, 256, 64, kv_heads=3, dtype=torch.half)
+        with fake_world(4), hopper_kernels():
+            mesh = init_device_mesh("cpu", (4,))
+            plan = experimental.ContextParallelPlan(mask, mesh, head_groups=3)
+            out = torch.compile(flex_attention)(
+                *inputs, block_mask=plan.block_mask, enable_gqa=True
+            )
+            _, (code,) = run_and_get_code(out.backward, torch.ones_like(out))
+        steps = re.findall(r"= torch.ops.cplib.(\w+)_return|triton_tem\w+\.run", code)
+        order = " ".join(step or "attend" for step in steps)
+        self.assertEqual(
+            re.sub("(attend )+", "attend ", order),
+            "attend start attend start finish attend start finish finish",
+        )
 
 
 class TestContextParallelHopper(TestCase):

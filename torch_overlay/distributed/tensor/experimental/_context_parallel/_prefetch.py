@@ -86,8 +86,12 @@ def finish_return(
     value_size: list[int],
     key_dtype: torch.dtype,
     value_dtype: torch.dtype,
+    next_ticket: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The sizes and dtypes are those of the results, for tracing."""
+    """The sizes and dtypes are those of the results, for tracing.
+
+    Without ``next_ticket``, a compiler would save memory by waiting before the next call.
+    """
     if (transfer := _redeem(ticket)) is None:
         raise RuntimeError(
             "The gradients of the fetched keys were copied or used twice on their way back. "
@@ -97,7 +101,12 @@ def finish_return(
 
 
 def _fake_return(
-    ticket: Tensor, key_size: Any, value_size: Any, key_dtype: Any, value_dtype: Any
+    ticket: Tensor,
+    key_size: Any,
+    value_size: Any,
+    key_dtype: Any,
+    value_dtype: Any,
+    *_: Any,
 ) -> tuple[Tensor, Tensor]:
     key = by_token(key_size, key_dtype, ticket.device)
     return key, by_token(value_size, value_dtype, ticket.device)
@@ -106,20 +115,27 @@ def _fake_return(
 def _save_start(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     key, value = inputs[:2]
     ctx.results = key.shape, value.shape, key.dtype, value.dtype
+    ctx.next_ticket = None
 
 
 def _start_backward(ctx: Any, ticket: Tensor) -> tuple[Tensor | None, ...]:
-    return *finish_return(ticket, *ctx.results), None, None, None, None
+    next_ticket, ctx.next_ticket = ctx.next_ticket, None
+    return *finish_return(ticket, *ctx.results, next_ticket), None, None, None, None
 
 
 def _save_finish(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     _, key, _, routes, counts, ctx.group = inputs[:6]
     ctx.length = key.size(2)
+    ctx.next_start = None if (next_ticket := inputs[7]) is None else next_ticket.grad_fn
     ctx.save_for_backward(routes, counts)
 
 
 def _finish_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    return start_return(*grads, *ctx.saved_tensors, ctx.group, ctx.length), *[None] * 8
+    ticket = start_return(*grads, *ctx.saved_tensors, ctx.group, ctx.length)
+    # As a gradient it would be added to the other ticket, so it is handed over directly.
+    if hasattr(ctx.next_start, "next_ticket"):
+        ctx.next_start.next_ticket = ticket
+    return ticket, *[None] * 8
 
 
 start_fetch.register_fake(_blank_ticket)
