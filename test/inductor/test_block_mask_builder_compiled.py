@@ -77,6 +77,15 @@ class TestCompiledBuilder(TestCase):
                 mask = create_block_mask(*arguments, _compile=True)
                 self.assertEqual(tables(mask), tables(exhaustive(*arguments)))
 
+    def test_the_compile_flag_sets_up_one_compile(self, device):
+        arguments = lambda b, h, i, j: i >= j, 1, 1, 300, 200, device
+        with at_any_size(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            create_block_mask(*arguments, _compile=True)
+            with mock.patch("torch.compile", side_effect=AssertionError):
+                mask = create_block_mask(*arguments, _compile=True)
+        self.assertEqual(tables(mask), tables(exhaustive(*arguments, 128)))
+
     def test_random_expressions(self, device):
         expressions, without_graph = Expressions(device), 0
         for seed in range(DRAWS // 20):  # Some of them compile.

@@ -1,5 +1,7 @@
 """Gives ``torch.compile(create_block_mask)`` the bounded build, where that beats a compiled one."""
 
+import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -94,6 +96,20 @@ def build_without_graph(create: Callable[..., Any], args: Any, kwargs: Any) -> A
     if torch.compiler.is_compiling() or eval_frame.get_eval_frame_callback() is None:
         return None
     return _try_eagerly(create, args, kwargs)
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(create: Callable[..., Any], settings: Any) -> Callable[..., Any]:
+    return torch.compile(create)
+
+
+def compile_once(create: Callable[..., Any]) -> Callable[..., Any]:
+    """``torch.compile(create)``, which alone takes longer than building a mask."""
+    if torch.compiler.is_compiling():
+        return torch.compile(create)
+    # What torch.compile reads when it is called. Older releases have no default backend.
+    backend = getattr(torch.compiler, "get_default_backend", lambda: None)()
+    return _compiled(create, (id(backend), os.environ.get("TORCHDYNAMO_DISABLE")))
 
 
 def start_no_graph(function: Callable[..., Any]) -> None:
