@@ -106,10 +106,12 @@ class TestWithoutGpu(TestCase):
         with fake_world(4), hopper_kernels():
             mesh = init_device_mesh("cpu", (4,))
             plan = experimental.ContextParallelPlan(mask, mesh, head_groups=3)
-            out = torch.compile(flex_attention)(
-                *inputs, block_mask=plan.block_mask, enable_gqa=True
+            attend = torch.compile(flex_attention)
+            _, (*_, code) = run_and_get_code(
+                lambda: attend(*inputs, None, plan.block_mask, enable_gqa=True)
+                .sum()
+                .backward()
             )
-            _, (code,) = run_and_get_code(out.backward, torch.ones_like(out))
         steps = re.findall(r"= torch.ops.cplib.(\w+)_return|triton_tem\w+\.run", code)
         order = " ".join(step or "attend" for step in steps)
         self.assertEqual(

@@ -105,8 +105,6 @@ def _compiled(create: Callable[..., Any], settings: Any) -> Callable[..., Any]:
 
 def compile_once(create: Callable[..., Any]) -> Callable[..., Any]:
     """``torch.compile(create)``, which alone takes longer than building a mask."""
-    if torch.compiler.is_compiling():
-        return torch.compile(create)
     # What torch.compile reads when it is called. Older releases have no default backend.
     backend = getattr(torch.compiler, "get_default_backend", lambda: None)()
     return _compiled(create, (id(backend), os.environ.get("TORCHDYNAMO_DISABLE")))
