@@ -232,6 +232,23 @@ class TestContextParallelMachines(TestCase):
         self.assertEqual(backward, "return return returned return returned returned")
         self.assertEqual(kept, 3)
 
+    def test_groups_in_turn_under_compiled_autograd(self, device):
+        from torch.distributed.tensor.experimental._context_parallel import _attend
+
+        self.enterContext(fake_world(2))
+        # This rank reads no other's keys, which a fake world would make up.
+        mask = spans_mask(device, [(0, 32), (32, 64)], 64, block_size=16)
+        mesh = init_device_mesh(torch.device(device).type, (2,))
+        mask = experimental.ContextParallelPlan(mask, mesh, balance=False).block_mask
+        keys = torch.randn(2, 2, 1, 1, 32, 16, device=device, requires_grad=True)
+        results = _attend._in_turn(
+            lambda n, k, v: [k * v], keys, mask._shard.exchange, mask.seq_lengths[1]
+        )
+        loss = sum(out.sum() for (out,) in results)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+        self.assertEqual(keys.grad, keys.flip(1))
+
     @parametrize("backend", [None, "aot_eager"])
     def test_refetch_keeps_no_keys(self, device, backend):
         (forward, kept), backward = self.step(device, backend, refetch=True)

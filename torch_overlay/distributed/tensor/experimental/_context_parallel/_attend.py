@@ -113,7 +113,7 @@ def _in_turn(
     ticket, last_result = start_fetch(*keys[0], *route), None
     for n, (key, value) in enumerate(keys):
         ahead = start_fetch(*keys[n + 1], *route) if n + 1 < len(keys) else None
-        order = ahead, last_result
+        order = None if ahead is None else ahead.detach(), last_result
         fetched = finish_fetch(ticket, key.detach(), value.detach(), *route, *order)
         results = attend(n, *fetched)
         ticket, last_result = ahead, results[0].detach()

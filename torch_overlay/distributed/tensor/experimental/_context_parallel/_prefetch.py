@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._exchange import by_token, Fetch, fetched_like, Return, Routes
@@ -16,6 +17,8 @@ from ._exchange import by_token, Fetch, fetched_like, Return, Routes
 
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _transfers = WeakIdKeyDictionary()
+# While a graph is traced, the autograd node that made each ticket.
+_starts = WeakIdKeyDictionary()
 
 
 def _blank_ticket(key: Tensor, *_: Any) -> Tensor:
@@ -116,24 +119,27 @@ def _save_start(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     key, value = inputs[:2]
     ctx.results = key.shape, value.shape, key.dtype, value.dtype
     ctx.next_ticket = None
+    if get_proxy_mode() is not None:
+        _starts[output.untyped_storage()] = ctx
 
 
 def _start_backward(ctx: Any, ticket: Tensor) -> tuple[Tensor | None, ...]:
-    next_ticket, ctx.next_ticket = ctx.next_ticket, None
-    return *finish_return(ticket, *ctx.results, next_ticket), None, None, None, None
+    return *finish_return(ticket, *ctx.results, ctx.next_ticket), None, None, None, None
 
 
 def _save_finish(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     _, key, _, routes, counts, ctx.group = inputs[:6]
     ctx.length = key.size(2)
-    ctx.next_start = None if (next_ticket := inputs[7]) is None else next_ticket.grad_fn
+    ctx.next_start = None
+    if (next_ticket := inputs[7]) is not None:
+        ctx.next_start = _starts.get(next_ticket.untyped_storage())
     ctx.save_for_backward(routes, counts)
 
 
 def _finish_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     ticket = start_return(*grads, *ctx.saved_tensors, ctx.group, ctx.length)
     # As a gradient it would be added to the other ticket, so it is handed over directly.
-    if hasattr(ctx.next_start, "next_ticket"):
+    if ctx.next_start is not None:
         ctx.next_start.next_ticket = ticket
     return ticket, *[None] * 8
 
