@@ -17,8 +17,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from models_configs import MODELS, Row, TORCHTITAN_MODELS
-from models_pool import Figures, Pool, Worker
+from models_configs import Figures, MODELS, Row, TORCHTITAN_MODELS
+from models_pool import Pool, Worker
 
 from flexfork.patching import patched_package
 from flexfork.series_file import find_series

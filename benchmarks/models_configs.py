@@ -3,6 +3,10 @@
 from typing import Any, NamedTuple
 
 
+# What a worker reports for one side of a row.
+Figures = dict[str, Any]
+
+
 def _sizes(width: int, hidden: int, heads: int, kv_heads: int, dim: int) -> Any:
     return {
         "hidden_size": width,

@@ -11,10 +11,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from models_configs import Row
-
-
-Figures = dict[str, Any]
+from models_configs import Figures, Row
 
 
 class Worker:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from models_configs import MODELS, Row, VOCABULARY
+from models_configs import Figures, MODELS, Row, VOCABULARY
 from models_profile import describe
 
 import torch
@@ -26,7 +26,6 @@ from torch import Tensor
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPTS, NEW_TOKENS = 4, 16
 SAMPLES = 1024
-Figures = dict[str, Any]
 
 
 def graphs() -> int:
