@@ -1,6 +1,8 @@
 """Times create_block_mask on common masks, beside evaluating every pair as stock torch does.
 
-Each figure is a median, and each mask is checked against stock's wherever stock fits in memory.
+Times are medians in milliseconds, and each mask is checked against stock's wherever that runs.
+The ratio is of stock's compiled builder to the slower of our compiled routes, or else to eager.
+Memory is the result's, plus what the call holds beside it.
 """
 
 import argparse
@@ -16,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import (
     _convert_mask_to_block_mask,
-    _create_sparse_block_from_block_mask,
+    _dense_to_ordered,
     and_masks,
     BlockMask,
     create_block_mask,
@@ -29,6 +31,7 @@ MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 MIB = 2**20
 # Past this length, tuning stock's compiled kernels takes minutes.
 TUNED_UP_TO = 131072
+COMPILED_ROUTES = ("compile", "_compile=True")
 
 
 def make_masks(length: int, device: str) -> dict[str, MaskMod]:
@@ -92,8 +95,9 @@ def make_masks(length: int, device: str) -> dict[str, MaskMod]:
 def stock(mask_mod: MaskMod, length: int, device: str) -> BlockMask:
     """The body of stock torch's create_block_mask."""
     dense = create_mask(mask_mod, 1, 1, length, length, device)
-    blocks = _convert_mask_to_block_mask(dense, separate_full_blocks=True)
-    return _create_sparse_block_from_block_mask(blocks, mask_mod, (length, length))
+    partial, full = _convert_mask_to_block_mask(dense, separate_full_blocks=True)
+    lists = *_dense_to_ordered(partial), *_dense_to_ordered(full)
+    return BlockMask.from_kv_blocks(*lists, 128, mask_mod, (length, length))
 
 
 def tables(mask: BlockMask) -> list[Tensor]:
@@ -137,38 +141,39 @@ def peak_mib(build: Callable[[], BlockMask], device: str) -> float:
     return max(itertools.accumulate(event.nbytes() for event in events)) / MIB
 
 
-def measure(mask_mod: MaskMod, length: int, args: argparse.Namespace) -> list[str]:
+def measure(mask_mod: MaskMod, length: int, args: argparse.Namespace) -> dict[str, str]:
+    """The cells of a row, by their columns."""
     device = args.device
     torch.compiler.reset()
-    create = (
-        torch.compile(create_block_mask) if args.through_compile else create_block_mask
-    )
-    ours = functools.partial(create, mask_mod, 1, 1, length, length, device)
-    builds: dict[str, Callable[[], BlockMask]] = {"ours": ours}
-    compact = functools.partial(ours, compact=True)
-    first = seconds(ours, device)
+    arguments = mask_mod, 1, 1, length, length, device, 128
+    eager = functools.partial(create_block_mask, *arguments)
+    builds: dict[str, Callable[[], BlockMask]] = {"eager": eager}
+    compact = functools.partial(eager, compact=True)
+    cells = {"first call": f"{seconds(eager, device) * 1e3:.1f}"}
     if length <= args.stock_up_to:
         builds["stock"] = functools.partial(stock, mask_mod, length, device)
+    if args.through_compile:
+        builds["compile"] = functools.partial(
+            torch.compile(create_block_mask), *arguments
+        )
+        builds["_compile=True"] = functools.partial(eager, _compile=True)
     if args.compiled:
         options: Any = {"triton.autotune_pointwise": length <= TUNED_UP_TO}
         compiled = torch.compile(stock, dynamic=False, options=options)
-        builds["compiled"] = functools.partial(compiled, mask_mod, length, device)
-    for name in builds.keys() - {"ours"}:
-        if not all(map(torch.equal, tables(ours()), tables(builds[name]()))):
-            raise AssertionError(f"the mask differs from the {name} one")
+        builds["stock compiled"] = functools.partial(compiled, mask_mod, length, device)
+    for name in list(builds)[1:]:
+        if not all(map(torch.equal, tables(eager()), tables(builds[name]()))):
+            raise AssertionError(f"the eager mask differs from the one of {name}")
 
     ms = milliseconds(builds | {"compact": compact}, device, args.seconds)
-    cells = [f"{first * 1e3:.1f}", f"{ms['ours']:.2f}"]
-    for name in ("stock", "compiled"):
-        cells += (
-            [f"{ms[name]:.2f}", f"{ms[name] / ms['ours']:.1f}"]
-            if name in ms
-            else ["-"] * 2
-        )
-    for build in (ours, compact):
+    cells |= {name: f"{each:.2f}" for name, each in ms.items()}
+    if args.compiled:
+        ours = max(ms.get(name, 0) for name in COMPILED_ROUTES) or ms["eager"]
+        cells["ratio"] = f"{ms['stock compiled'] / ours:.2f}"
+    for name, build in (("MiB", eager), ("compact MiB", compact)):
         result = sum(x.nbytes for x in tables(build())) / MIB
-        cells += [f"{result:.1f}", f"{peak_mib(build, device) - result:.1f}"]
-    return [*cells[:-2], f"{ms['compact']:.2f}", *cells[-2:]]
+        cells[name] = f"{result:.1f}+{peak_mib(build, device) - result:.1f}"
+    return cells
 
 
 def main() -> None:
@@ -193,7 +198,9 @@ def main() -> None:
         help="stock takes 10 to 26 bytes for each pair (default: %(default)s)",
     )
     parser.add_argument(
-        "--through-compile", action="store_true", help="call ours through torch.compile"
+        "--through-compile",
+        action="store_true",
+        help="also call ours through torch.compile, and with _compile=True",
     )
     parser.add_argument(
         "--compiled",
@@ -214,15 +221,19 @@ def main() -> None:
         torch.__version__,
         "CPU" if args.device == "cpu" else torch.cuda.get_device_name(),
     )
-    header = "tokens,first ms,ms,stock ms,ratio,compiled ms,ratio,result MiB,working MiB,compact ms,result MiB,working MiB"
-    show = lambda name, cells: print(
-        f"{name:17}", *(f"{c:>11}" for c in cells), flush=True
-    )
-    show("mask", header.split(","))
+    columns = ["first call", "eager", "compact", "stock"]
+    columns += COMPILED_ROUTES * args.through_compile
+    columns += ["stock compiled", "ratio"] * args.compiled + ["MiB", "compact MiB"]
+
+    def show(mask: str, tokens: object, cells: list[str]) -> None:
+        print(f"{mask:17} {tokens:>8}", *(f"{x:>14}" for x in cells), flush=True)
+
+    show("mask", "tokens", columns)
     for length in args.lengths:
         masks = make_masks(length, args.device)
         for name in args.masks:
-            show(name, [length, *measure(masks[name], length, args)])
+            cells = measure(masks[name], length, args)
+            show(name, length, [cells.get(x, "-") for x in columns])
 
 
 if __name__ == "__main__":
