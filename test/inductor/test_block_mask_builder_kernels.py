@@ -64,6 +64,7 @@ def launching(run, fails=False):
         mock.patch.dict(f"{KERNELS}._MIN_PAIRS", cpu=0, cuda=0),
         mock.patch(f"{KERNELS}._BLOCK_AREAS", range(1 << 30)),
         mock.patch.object(JITFunction, "run", run),
+        mock.patch(f"{KERNELS}.launch._binaries", {}),
     ):
         yield
     if bool(failed) != fails:
@@ -78,8 +79,17 @@ def kernels(device):
     def run(kernel, *args, **kwargs):
         launched.append(kernel.__name__)
         if args[0].is_cuda:
-            return compiled(kernel, *args, **kwargs)
-        return interpreter.InterpretedFunction(kernel.fn).run(*args, **kwargs)
+            binary = compiled(kernel, *args, **kwargs)
+        else:
+            binary = interpreter.InterpretedFunction(kernel.fn)
+            binary.run(*args, **kwargs)
+
+        class Logged:
+            def __getitem__(self, grid):
+                launched.append(kernel.__name__)
+                return binary[grid]
+
+        return Logged()
 
     # The interpreter would otherwise keep these functions from being compiled later.
     jit = (
@@ -129,7 +139,7 @@ class TestMaskKernels(TestCase):
             ("tolist", "cpu", "numpy"), mock.Mock(side_effect=AssertionError)
         )
         with (
-            launching(mock.Mock()),
+            launching(mock.MagicMock()),
             mock.patch.multiple(torch.Tensor, **reads),
             ForbidWaits() as mode,
         ):
@@ -294,7 +304,7 @@ class TestMaskKernels(TestCase):
         self.assertEqual(tables(create_block_mask(*arguments)), expected)
         with (
             launching(mock.Mock(), fails=True),
-            mock.patch.dict(sys.modules, {f"{KERNELS}.launch": None}),
+            mock.patch.dict(sys.modules, {f"{KERNELS}.classify": None}),
         ):
             self.assertEqual(tables(create_block_mask(*arguments)), expected)
 
@@ -312,6 +322,19 @@ class TestMaskKernels(TestCase):
                 with kernels(device):
                     actual = tables(create_block_mask(*arguments))
                 self.assertEqual(actual, tables(exhaustive(*arguments)))
+
+    def test_a_binary_is_reused_only_for_the_same_dtypes(self, device):
+        with kernels(device):
+            for dtype, start in ((torch.int64, 0), (torch.int16, 1), (torch.int64, 1)):
+                ids = (torch.arange(81, device=device) // 23).to(dtype)[None, start:]
+                arguments = documents(ids), 1, 1, 80 - start, 80, device, (16, 16)
+                actual = tables(create_block_mask(*arguments))
+                self.assertEqual(actual, tables(exhaustive(*arguments)))
+            binaries = sys.modules[f"{KERNELS}.launch"]._binaries
+            self.assertEqual(
+                [key[0].__name__ for key in binaries],
+                ["classify_blocks", "list_blocks", "classify_blocks"],
+            )
 
     def test_indices_of_a_later_panel(self, device):
         mask_mod = lambda b, h, i, j: i + 20 * b - 9 * h >= j

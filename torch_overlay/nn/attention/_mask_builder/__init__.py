@@ -81,6 +81,7 @@ def build_tables(
 
 
 def are_sizes(*values: Any) -> bool:
+    # Integral alone would do, but is slow to test.
     return all(isinstance(n, (int, Integral)) and int(n) > 0 for n in values)
 
 

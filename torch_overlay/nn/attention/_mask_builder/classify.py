@@ -272,9 +272,7 @@ class ByBounding:
         varies = lambda output, axis: axis in side.outputs[output].axes
         return in_chunks(run, tokens, side.memory, self.budget, varies)
 
-    def _block_bounds(self, node: Node, value: Tensor) -> Interval | None:
-        if not intervals.can_bound(node):
-            return None
+    def _block_extremes(self, node: Node, value: Tensor) -> tuple[Tensor, Tensor]:
         lo = hi = value
         for axis in node.axes & {QUERY, KEY}:
             size = min(self.grid.tile[axis], value.size(axis))
@@ -283,8 +281,13 @@ class ByBounding:
                 lo, hi = runs.select(axis + 1, 0), runs.select(axis + 1, -1)
             else:
                 lo, hi = extremes(runs, axis + 1)
+        return lo, hi
+
+    def _block_bounds(self, node: Node, value: Tensor) -> Interval | None:
+        if not intervals.can_bound(node):
+            return None
         extent = intervals.extent_of(node, self.grid.lengths)
-        return intervals.if_finite(Interval(lo, hi, extent))
+        return intervals.if_finite(Interval(*self._block_extremes(node, value), extent))
 
     def _decide(self, bounds: Sequence[Any], shape: Sequence[int]) -> Tensor:
         step = functools.partial(intervals.bound, self.grid.device)

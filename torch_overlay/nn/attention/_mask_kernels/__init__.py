@@ -1,7 +1,8 @@
 """Triton kernels that build a BlockMask with no wait for the device.
 
 ``source`` writes a recorded mask_mod as calls of a few operations. ``exact`` gives those
-their meaning on pairs of tokens, and ``bounds`` on blocks. ``kernels`` uses both.
+their meaning on pairs of tokens, and ``bounds`` on blocks. ``kernels`` uses both, and
+``classify`` and ``tables`` give it the builder's two steps.
 """
 
 import logging
@@ -49,7 +50,8 @@ def choose_kernels(output: Node | None, grid: Grid) -> Backend:
     if is_small or not is_enabled(grid.device):
         return Backend()
     try:
-        from .launch import ByKernel, list_panel
+        from .classify import ByKernel
+        from .tables import list_panel
     except Exception as error:  # Triton needs the source files, for one.
         give_up(grid.device, error)
         return Backend()
