@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import (
-    _convert_mask_to_block_mask,
     _dense_to_ordered,
     and_masks,
     BlockMask,
@@ -93,10 +92,13 @@ def make_masks(length: int, device: str) -> dict[str, MaskMod]:
 
 
 def stock(mask_mod: MaskMod, length: int, device: str) -> BlockMask:
-    """The body of stock torch's create_block_mask."""
+    """The operators of stock torch's create_block_mask."""
     dense = create_mask(mask_mod, 1, 1, length, length, device)
-    partial, full = _convert_mask_to_block_mask(dense, separate_full_blocks=True)
-    lists = *_dense_to_ordered(partial), *_dense_to_ordered(full)
+    dense = torch.nn.functional.pad(dense, (0, -length % 128) * 2)
+    blocks = dense.size(-1) // 128
+    pairs = dense.view(1, 1, blocks, 128, blocks, 128).transpose(3, 4).sum((-2, -1))
+    partial, full = (pairs > 0) & (pairs < 128**2), pairs == 128**2
+    lists = *_dense_to_ordered(partial.char()), *_dense_to_ordered(full.char())
     return BlockMask.from_kv_blocks(*lists, 128, mask_mod, (length, length))
 
 

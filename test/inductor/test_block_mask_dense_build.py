@@ -2,7 +2,12 @@
 
 import torch
 from torch._inductor.test_case import run_tests, TestCase
-from torch.nn.attention.flex_attention import create_block_mask, create_mask
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import (
+    _convert_mask_to_block_mask,
+    create_block_mask,
+    create_mask,
+)
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 
 
@@ -13,7 +18,7 @@ def expected_lists(chosen):
     return [[sum(row) for row in rows], order]
 
 
-class TestDirectTranspose(TestCase):
+class TestDenseBuild(TestCase):
     def test_the_graph_scatters_nothing(self, device):
         targets = []
 
@@ -27,6 +32,16 @@ class TestDirectTranspose(TestCase):
         torch.compile(build, backend=record, fullgraph=True)()
         self.assertEqual(sum("argsort" in x for x in targets), 4)
         self.assertEqual([x for x in targets if "setitem" in x], [])
+
+    def test_a_count_is_as_wide_as_its_block_needs(self, device):
+        for block, dtype in ((128, torch.int32), (65536, torch.int64)):
+            graph = make_fx(_convert_mask_to_block_mask, tracing_mode="fake")(
+                torch.ones((), dtype=torch.bool, device=device), block, block, True
+            ).graph
+            (count,) = graph.find_nodes(
+                op="call_function", target=torch.ops.aten.sum.dim_IntList
+            )
+            self.assertEqual(count.meta["val"].dtype, dtype)
 
     def test_the_lists_of_a_compiled_build(self, device):
         def mask_mod(b, h, i, j):
@@ -54,7 +69,7 @@ class TestDirectTranspose(TestCase):
                     )
 
 
-instantiate_device_type_tests(TestDirectTranspose, globals(), only_for=("cpu", "cuda"))
+instantiate_device_type_tests(TestDenseBuild, globals(), only_for=("cpu", "cuda"))
 
 if __name__ == "__main__":
     run_tests()
