@@ -33,7 +33,7 @@ def graphs() -> int:
 
 
 def milliseconds(run: Callable[[], object]) -> float:
-    """The median of five runs, or of three slow ones."""
+    """The median of a second of runs, and of three at least: a GPU's clock drifts."""
 
     def now() -> float:
         getattr(torch, DEVICE).synchronize()
@@ -41,7 +41,7 @@ def milliseconds(run: Callable[[], object]) -> float:
 
     times: list[float] = []
     compiled = graphs()
-    while len(times) < 3 or (len(times) < 5 and sum(times) < 1500):
+    while len(times) < 3 or sum(times) < 1000:
         start = now()
         run()
         times.append(now() - start)

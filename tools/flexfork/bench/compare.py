@@ -1,5 +1,6 @@
 """Runs the worker on stock and on patched torch, and lays their times side by side."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from flexfork.errors import FlexforkError
+from flexfork.testing.machine import find_gpu, worker_limit
 from flexfork.view import environment
 
 
@@ -24,26 +26,39 @@ def _report(side: str, worker: "subprocess.Popen[str]") -> Any:
 
 
 def measure(view: Path, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Both sides compile at once. Then each has the device to itself."""
-    # -P: the worker's folder must not shadow modules.
+    """The workers compile side by side. Then each has the device to itself."""
+    workloads = list(dict.fromkeys(options["workloads"]))
+    sides = {"stock": environment(), "patched": environment(view)}
+    room = worker_limit(find_gpu(sides["stock"], None))
+    shares = min(len(workloads), max(1, room // 2))
     script = Path(__file__).with_name("worker.py")
-    command = [sys.executable, "-P", str(script), json.dumps(options)]
     with ExitStack() as stack:
-        workers = {}
-        for side, env in (("stock", environment()), ("patched", environment(view))):
-            pipe = subprocess.PIPE
+        workers = []
+        for share, (side, env) in itertools.product(range(shares), sides.items()):
+            own = {**options, "workloads": workloads[share::shares]}
             worker = subprocess.Popen(
-                command, env=env, stdin=pipe, stdout=pipe, text=True
+                # -P: the worker's folder must not shadow modules.
+                [sys.executable, "-P", str(script), json.dumps(own)],
+                # A pool of compilers would take longer to start than it saves.
+                env={"TORCHINDUCTOR_COMPILE_THREADS": "1", **env},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
             )
-            workers[side] = stack.enter_context(worker)
+            workers.append((side, stack.enter_context(worker)))
             stack.callback(worker.kill)
-        for side, worker in workers.items():
+        for side, worker in workers:
             _report(side, worker)
-        results = {}
-        for side, worker in workers.items():
+        print("Timing", file=sys.stderr)
+        results: dict[str, Any] = {side: {"calls": {}, "times": {}} for side in sides}
+        for side, worker in workers:
             print(file=worker.stdin, flush=True)
-            results[side] = _report(side, worker)
-            worker.wait()  # Its exit is busy, and would slow the other side.
+            report = _report(side, worker)
+            results[side]["device"] = report["device"]
+            for key in ("calls", "times"):
+                results[side][key] |= report[key]
+        for _, worker in workers:
+            worker.communicate()
         return results
 
 

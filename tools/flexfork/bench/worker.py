@@ -92,6 +92,7 @@ def main() -> None:
         times[name] = 1000 * timer.blocked_autorange(min_run_time=1).median
     title = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(json.dumps({"device": title, "calls": calls, "times": times}), flush=True)
+    sys.stdin.read()  # An exit is busy, and would slow the worker that is timed next.
 
 
 if __name__ == "__main__":
