@@ -6,6 +6,7 @@ it is traced. It prints the loss, tokens a second and rank 0's peak memory.
 """
 
 import argparse
+import gc
 import os
 import resource
 import sys
@@ -172,3 +173,5 @@ if __name__ == "__main__":
         sys.exit(f"{error}. Traced execution and --cp need patched torch.")
     finally:
         dist.destroy_process_group()
+        # Garbage still holds the groups, and a gloo thread that outlives Python aborts.
+        gc.collect()

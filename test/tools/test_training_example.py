@@ -69,6 +69,18 @@ def test_a_run_learns_and_resumes_in_another_layout(tmp_path):
     assert resumed == pytest.approx({i: whole[i] for i in range(5, 9)}, abs=2e-4)
 
 
+def test_no_gloo_thread_is_left_to_abort_the_exit():
+    code = """
+import pathlib, runpy, sys
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+print(*(x.read_text() for x in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+    options = ["--device=cpu", "--length=64", "--steps=1", f"--text={ROOT / 'docs'}"]
+    examples = ROOT / "examples"
+    process = python("-c", code, examples / "train.py", *options, path=[examples])
+    assert "step 1/1" in process.stdout and "pt_gloo_runloop" not in process.stdout
+
+
 def test_a_seeded_sample_of_the_table_is_right(benchmark_module):
     seed = int(importlib.metadata.version("torch").split(".")[1])  # One for each base.
     cells = benchmark_module("composability").sample(2, seed)
