@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import unittest
 import warnings
 from unittest import mock
 
@@ -85,6 +86,21 @@ class TestCompiledBuilder(TestCase):
             with mock.patch("torch.compile", side_effect=AssertionError):
                 mask = create_block_mask(*arguments, _compile=True)
         self.assertEqual(tables(mask), tables(exhaustive(*arguments, 128)))
+
+    @unittest.skipUnless(
+        hasattr(torch.compiler, "set_default_backend"), "needs a default backend"
+    )
+    def test_the_compile_flag_follows_the_default_backend(self, device):
+        default = torch.compiler.get_default_backend()
+        self.addCleanup(torch.compiler.set_default_backend, default)
+        for counter in (CompileCounter(), CompileCounter()):
+            torch.compiler.set_default_backend(counter)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)
+                create_block_mask(
+                    lambda b, h, i, j: i >= j, 1, 1, 300, 200, device, _compile=True
+                )
+            self.assertEqual(counter.frame_count, 1)
 
     def test_random_expressions(self, device):
         expressions, without_graph = Expressions(device), 0

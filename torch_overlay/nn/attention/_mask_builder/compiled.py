@@ -103,10 +103,11 @@ def _compiled(create: Callable[..., Any], settings: Any) -> Callable[..., Any]:
     return torch.compile(create)
 
 
-def compile_once(create: Callable[..., Any]) -> Callable[..., Any]:
-    """``torch.compile(create)``, which alone takes longer than building a mask."""
-    # What torch.compile reads when it is called. Older releases have no default backend.
-    backend = getattr(torch.compiler, "get_default_backend", lambda: None)()
+def compile_once(create: Callable[..., Any], backend: Any = None) -> Callable[..., Any]:
+    """``torch.compile(create)``, which alone takes longer than building a mask.
+
+    It is made anew when what torch.compile reads changes: the default ``backend``, for one.
+    """
     return _compiled(create, (id(backend), os.environ.get("TORCHDYNAMO_DISABLE")))
 
 
