@@ -112,8 +112,14 @@ class TestCompiledBuilder(TestCase):
             torch._dynamo.reset()
             with at_any_size():
                 mask = torch.compile(create_block_mask, backend=counter)(*arguments)
-            self.assertEqual(tables(mask), tables(exhaustive(*arguments)), source)
-            without_graph += counter.op_count == 0
+            expected = tables(exhaustive(*arguments))
+            self.assertEqual(tables(mask), expected, source)
+            if counter.op_count == 0:  # The flag would give a graph to Inductor.
+                without_graph += 1
+                with at_any_size(), warnings.catch_warnings():
+                    warnings.simplefilter("ignore", DeprecationWarning)
+                    mask = create_block_mask(*arguments, _compile=True)
+                self.assertEqual(tables(mask), expected, source)
         self.assertGreater(without_graph, DRAWS // 100)
 
     def test_the_function_runs_once(self, device):
