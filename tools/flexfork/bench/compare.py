@@ -39,7 +39,7 @@ def measure(view: Path, options: Mapping[str, Any]) -> dict[str, Any]:
             worker = subprocess.Popen(
                 # -P: the worker's folder must not shadow modules.
                 [sys.executable, "-P", str(script), json.dumps(own)],
-                # A pool of compilers would take longer to start than it saves.
+                # Or else each worker would start a compiler for every core.
                 env={"TORCHINDUCTOR_COMPILE_THREADS": "1", **env},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
