@@ -3,7 +3,7 @@
 Run it with stock torch installed. Each model has a few layers of its real shapes, with random
 weights. A training step takes packed documents, and includes building their mask. The time in
 attention is what a step loses if attention and the mask are left out. Rows compile side by side,
-and each is timed when it is ready, with the others paused.
+and each is timed when it is ready, with the others paused. Its sides take turns.
 """
 
 import argparse
@@ -121,7 +121,10 @@ def parse_arguments() -> dict[str, Any]:
     )
     for name, seconds in (("compile", 900), ("run", 120)):
         parser.add_argument(
-            f"--{name}-timeout", type=float, default=seconds, help="seconds, for a cell"
+            f"--{name}-timeout",
+            type=float,
+            default=seconds,
+            help="seconds, for a reply",
         )
     return vars(parser.parse_args())
 

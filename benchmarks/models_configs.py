@@ -37,6 +37,8 @@ TORCHTITAN_MODELS = {
 }
 # A real vocabulary's logits would outweigh a few layers.
 VOCABULARY = 1024
+# The sides of a row are timed in turns, since a GPU's clock drifts by more than they differ.
+TURNS = 3
 
 
 class Row(NamedTuple):

@@ -1,5 +1,6 @@
 """The workers of models.py. They compile side by side, and are paused while one is timed."""
 
+import itertools
 import json
 import os
 import select
@@ -11,7 +12,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from models_configs import Figures, Row
+from models_configs import Figures, Row, TURNS
 
 
 class Worker:
@@ -69,11 +70,12 @@ class Worker:
         replies = [reply] * len(self.rows) if self.has_ended() else reply
         self.prepared = dict(zip(self.rows, replies))
 
-    def measure(self, row: Row, timeout: float) -> Figures:
+    def measure(self, row: Row, turn: int, timeout: float) -> Figures:
+        """Turn 0 builds the row's model, and the others time it."""
         if "error" in self.prepared[row]:
             return self.prepared[row]
         with suppress(BrokenPipeError):
-            print(json.dumps(row), file=self.process.stdin, flush=True)
+            print(json.dumps([*row, turn]), file=self.process.stdin, flush=True)
         return self.prepared[row] | self.reply(timeout)
 
 
@@ -132,10 +134,11 @@ class Pool:
         paused = self._compiling()
         for worker in paused:
             worker.send(signal.SIGSTOP)
-        sides = {
-            side: self.workers[side, own].measure(row, self.run_timeout)
-            for side, own in self._keys(row)
-        }
+        sides: dict[str, Figures] = {}
+        for turn, (side, own) in itertools.product(range(TURNS + 1), self._keys(row)):
+            if turn == 0 or "error" not in sides[side]:
+                worker = self.workers[side, own]
+                sides[side] = worker.measure(row, turn, self.run_timeout)
         for worker in paused:
             worker.send(signal.SIGCONT)
         return sides

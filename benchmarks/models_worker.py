@@ -1,7 +1,7 @@
 """One side of some rows of models.py. Requests and replies are lines of JSON.
 
 It compiles with slim models, whose attention has the real shapes and strides, and replies once.
-Then it times the real model of each row that it is asked for.
+Then it checks the real model of each row that it is asked for, and times it a turn at a time.
 """
 
 import gc
@@ -11,11 +11,11 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from models_configs import Figures, MODELS, Row, VOCABULARY
+from models_configs import Figures, MODELS, Row, TURNS, VOCABULARY
 from models_profile import describe
 
 import torch
@@ -32,8 +32,8 @@ def graphs() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-def milliseconds(run: Callable[[], object]) -> float:
-    """The median of a second of runs, and of three at least: a GPU's clock drifts."""
+def milliseconds(run: Callable[[], object]) -> list[float]:
+    """The times of one turn's runs. The turns add up to a second or more."""
 
     def now() -> float:
         getattr(torch, DEVICE).synchronize()
@@ -41,13 +41,14 @@ def milliseconds(run: Callable[[], object]) -> float:
 
     times: list[float] = []
     compiled = graphs()
-    while len(times) < 3 or sum(times) < 1000:
+    run()  # It takes back the memory that the last turn gave up.
+    while sum(times) < 1000 / TURNS:
         start = now()
         run()
         times.append(now() - start)
     if graphs() != compiled:
         raise RuntimeError("It compiled while it was timed.")
-    return statistics.median(times)
+    return times
 
 
 def route_at_random(router: torch.nn.Module, args: Any) -> Any:
@@ -112,37 +113,52 @@ def warm_up(row: Row, options: dict[str, Any]) -> Figures:
     return {"first": 1000 * (sum(os.times()[:4]) - start), "graphs": graphs()}
 
 
-def time_step(model: Any, length: int, profile: bool) -> Figures:
-    batch = packed_documents(length)
-    step, masks = partial(train, model, batch), partial(model.build_masks, *batch)
-    loss, logits = step()
+def check_step(model: Any, batch: tuple[Tensor, Tensor]) -> Figures:
+    loss, logits = train(model, batch)
     # With random weights the loss hardly depends on attention, but these do.
     weights = model.first_attention.parameters()
-    figures: Figures = {
+    return {
         "loss": [loss.item()],
         "logits": sample(logits),
         "gradients": [x for w in weights if w.dim() == 2 for x in sample(w.grad)],
-        "ms": milliseconds(step),
     }
 
-    def split() -> Figures:
-        alone = f"masks alone take {milliseconds(masks):.2f} ms by the clock"
-        return {"profile": [alone, *describe(step, masks)]}
 
-    return figures | (attempt(split) if profile else {})
+def profile_step(model: Any, batch: tuple[Tensor, Tensor]) -> Figures:
+    step, masks = partial(train, model, batch), partial(model.build_masks, *batch)
+    alone = statistics.median(milliseconds(masks))
+    lines = [f"masks alone take {alone:.2f} ms by the clock", *describe(step, masks)]
+    return {"profile": lines}
 
 
-def measure(row: Row, options: dict[str, Any]) -> Figures:
+def measure(row: Row, options: dict[str, Any]) -> Iterator[Figures]:
+    """Yields the figures so far: once the model has run, and then after each turn."""
     model, compiled = make_model(row, options, slim=False), graphs()
+    figures: Figures = {}
+    run: Callable[[], object]
     if row.length:
+        batch = packed_documents(row.length)
+        run, figures = partial(train, model, batch), check_step(model, batch)
         profile = options["profile"] and options["side"] in ("stock", "patched")
-        is_first = row.length == options["lengths"][0]
-        figures = time_step(model, row.length, profile and is_first)
+        if profile and row.length == options["lengths"][0]:
+            split = attempt(partial(profile_step, model, batch))
+            figures["profile"] = split.get("profile") or [split["error"]]
     else:
         run = generate(model, options["prompt"])
         run()
-        figures = {"ms": milliseconds(run)}
-    return figures | {"late graphs": graphs() - compiled}
+    figures["late graphs"] = graphs() - compiled
+    times: list[float] = []
+    while True:
+        model.module.zero_grad()  # The other sides need the memory.
+        yield figures
+        times += milliseconds(run)
+        figures["ms"] = statistics.median(times)
+
+
+def free_memory() -> None:
+    gc.collect()
+    # After a fault in a kernel this raises, and the worker ends.
+    torch.cuda.empty_cache()
 
 
 def attempt(work: Callable[[], Figures]) -> Figures:
@@ -153,9 +169,7 @@ def attempt(work: Callable[[], Figures]) -> Figures:
         text = " ".join(f"{type(error).__name__}: {error}".split())
         lacked_memory = "out of memory" in text or "ALLOC_FAILED" in text
         figures = {"error": text[:400], "lacked memory": lacked_memory}
-    gc.collect()
-    # After a fault in a kernel this raises, and the worker ends.
-    torch.cuda.empty_cache()
+    free_memory()
     return figures
 
 
@@ -183,7 +197,13 @@ def main() -> None:
     prepared = [prepare(Row(*row), options) for row in rows]
     print(json.dumps(prepared), file=replies, flush=True)
     for line in sys.stdin:
-        figures = attempt(partial(measure, Row(*json.loads(line)), options))
+        *row, turn = json.loads(line)
+        if turn == 0:
+            turns = measure(Row(*row), options)
+        figures = attempt(turns.__next__)
+        if turn == TURNS:
+            del turns
+            free_memory()
         print(json.dumps(figures), file=replies, flush=True)
 
 

@@ -72,7 +72,10 @@ def act(model, phase):
 
 print(json.dumps([act(model, "warm") for model, _ in rows]), flush=True)
 for line in sys.stdin:
-    print(json.dumps(act(json.loads(line)[0], "run")), flush=True)
+    model, _, turn = json.loads(line)
+    with (folder / "turns").open("a") as file:
+        print(side, turn, file=file)
+    print(json.dumps(act(model, "run")), flush=True)
 """
 
 
@@ -113,6 +116,12 @@ def test_a_fault_costs_one_cell(run, fault, message):
     results, _ = run(fault, "sound", jobs=3, timeout=3)
     assert message in results[fault].pop(fault.split()[0])["error"]
     assert [x for row in results.values() for x in row.values()] == [{"ms": 1.0}] * 5
+
+
+def test_the_sides_of_a_row_take_turns(run, tmp_path):
+    run("sound")
+    turns = [f"{side} {n}" for n in range(4) for side in ("stock", "patched", "none")]
+    assert (tmp_path / "turns").read_text().splitlines() == turns
 
 
 def test_jobs_bound_the_live_workers(run):
