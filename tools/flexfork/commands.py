@@ -99,10 +99,11 @@ def bench_command(series: Series, args: Namespace) -> int:
         )
     installed = require_installed(series)
     files = patched_package(series, installed, series.patches)
+    workloads = list(dict.fromkeys(args.workloads))
     print("Compiling on stock and on patched torch", file=sys.stderr)
     with patched_view(installed, files) as view:
-        results = measure(view, {"workloads": args.workloads, "shape": args.shape})
-    print(*table(results, args.workloads), sep="\n")
+        results = measure(view, {"workloads": workloads, "shape": args.shape})
+    print(*table(results, workloads), sep="\n")
     return int(any(isinstance(x, str) for x in results["patched"]["times"].values()))
 
 

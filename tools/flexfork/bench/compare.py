@@ -2,10 +2,11 @@
 
 import itertools
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,10 @@ from flexfork.view import environment
 
 
 WORKLOADS = ("causal", "window", "documents", "decode")
+# The sides are timed in turns, since a GPU's clock and a host's load drift.
+TURNS = 3
+# A worker's inputs, outputs and gradients, for each element of the query.
+_BYTES_AN_ELEMENT = 24
 
 
 def _report(side: str, worker: "subprocess.Popen[str]") -> Any:
@@ -22,15 +27,27 @@ def _report(side: str, worker: "subprocess.Popen[str]") -> Any:
     for line in worker.stdout:
         if line.startswith("{"):
             return json.loads(line)
-    raise FlexforkError(f"the benchmark stopped on {side} torch. See its error above.")
+    raise FlexforkError(
+        f"the benchmark stopped on {side} torch, with status {worker.wait()}. If no "
+        "error stands above, memory may have run out: try fewer --workloads."
+    )
+
+
+def _workers_a_side(shape: Sequence[int] | None) -> int:
+    gpu = find_gpu(environment(), None)
+    room = worker_limit(gpu)
+    if gpu and shape:
+        batch, heads, _, length, dim = shape
+        need = _BYTES_AN_ELEMENT * batch * heads * length * dim
+        room = min(room, gpu.free_bytes // need)
+    return max(1, room // 2)
 
 
 def measure(view: Path, options: Mapping[str, Any]) -> dict[str, Any]:
     """The workers compile side by side. Then each has the device to itself."""
-    workloads = list(dict.fromkeys(options["workloads"]))
+    workloads = options["workloads"]
     sides = {"stock": environment(), "patched": environment(view)}
-    room = worker_limit(find_gpu(sides["stock"], None))
-    shares = min(len(workloads), max(1, room // 2))
+    shares = min(len(workloads), _workers_a_side(options["shape"]))
     script = Path(__file__).with_name("worker.py")
     with ExitStack() as stack:
         workers = []
@@ -51,8 +68,10 @@ def measure(view: Path, options: Mapping[str, Any]) -> dict[str, Any]:
             _report(side, worker)
         print("Timing", file=sys.stderr)
         results: dict[str, Any] = {side: {"calls": {}, "times": {}} for side in sides}
-        for side, worker in workers:
-            print(file=worker.stdin, flush=True)
+        for side, worker in workers * TURNS:
+            assert worker.stdin is not None
+            with suppress(BrokenPipeError):  # Its missing report raises the error.
+                os.write(worker.stdin.fileno(), b"\n")
             report = _report(side, worker)
             results[side]["device"] = report["device"]
             for key in ("calls", "times"):

@@ -1,8 +1,11 @@
-"""A script: compiles the workloads, says so, waits for a line, and times them."""
+"""A script: compiles the workloads, says so, and times them again for each line of input."""
 
 import json
+import signal
+import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -67,10 +70,27 @@ def _warm_step(
     return step
 
 
+@contextmanager
+def _attempt(name: str, errors: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # One side may refuse what the other runs.
+        errors[name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    torch.cuda.empty_cache()  # The other workers share the GPU.
+
+
+def _milliseconds(step: Callable[[], None]) -> list[float]:
+    threads = torch.get_num_threads()
+    timer = Timer("step()", globals={"step": step}, num_threads=threads)
+    return [1000 * x for x in timer.blocked_autorange(min_run_time=0.3).times]
+
+
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The command reports it, once.
     options = json.loads(sys.argv[1])
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    calls, steps, times = {}, {}, dict[str, Any]()
+    title = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    calls, steps, errors = {}, {}, dict[str, str]()
     for name in options["workloads"]:
         shape = list(options["shape"] or _SHAPES[device])
         if name == "decode" and not options["shape"]:
@@ -79,20 +99,16 @@ def main() -> None:
         trains = name != "decode" and device == "cuda"
         passes = "forward and backward" if trains else "forward"
         calls[name] = "{} x {}/{} x {} x {}, {}".format(*shape, passes)
-        try:
+        with _attempt(name, errors):
             steps[name] = _warm_step(name, shape, trains, device)
-        except Exception as error:  # One side may refuse what the other runs.
-            times[name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-        torch.cuda.empty_cache()  # The other side shares the GPU.
     print("{}", flush=True)
-    input()
-    for name, step in steps.items():
-        threads = torch.get_num_threads()
-        timer = Timer("step()", globals={"step": step}, num_threads=threads)
-        times[name] = 1000 * timer.blocked_autorange(min_run_time=1).median
-    title = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(json.dumps({"device": title, "calls": calls, "times": times}), flush=True)
-    sys.stdin.read()  # An exit is busy, and would slow the worker that is timed next.
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in sys.stdin:
+        for name, step in steps.items():
+            with _attempt(name, errors):
+                samples[name] += _milliseconds(step)
+        times = {k: statistics.median(x) for k, x in samples.items() if x} | errors
+        print(json.dumps({"device": title, "calls": calls, "times": times}), flush=True)
 
 
 if __name__ == "__main__":
