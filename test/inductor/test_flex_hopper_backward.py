@@ -87,6 +87,8 @@ class TestWithoutGpu(TestCase):
         self.assertLessEqual(binary.shared_bytes, H100_SHARED_MEMORY)
         self.assertLessEqual(binary.spilled_bytes, 160)
         self.assertFalse(binary.is_serialized)
+        # The mask's comparisons stay in predicates, and are not packed into bits.
+        self.assertNotRegex(binary.ptx, r"selp\.[bu]16")
 
     # As on a GPU, where a 0-dim tensor is not passed by value.
     @mock.patch.object(GraphLowering, "is_unspec_arg", lambda *_: False)
@@ -111,7 +113,7 @@ class TestWithoutGpu(TestCase):
         code = "".join(file.read_text().partition("@gluon.jit")[2] for file in files)
         self.assertIn("backward.run", code)
         digest = hashlib.sha256(code.encode()).hexdigest()[:16]
-        self.assertExpectedInline(digest, """2fb522aa2401d1ff""")
+        self.assertExpectedInline(digest, """c88661bce6f199bd""")
 
     def test_unused_results_are_not_stored(self):
         q, k, v = inputs("cpu", 64, 256, requires_grad=False)
@@ -203,6 +205,25 @@ class TestOnDevice(TestCase):
         qkv = inputs(device, head_dim, 700, value_dim=value_dim, kv_heads=2)
         mask = create_block_mask(with_gaps, None, 4, 700, 700, device, block)
         self.check(qkv, with_gaps, mask=mask)
+
+    def test_comparisons_keep_their_signs_and_widths(self, device):
+        small = torch.randint(-2, 3, (256,), device=device, dtype=torch.int32)
+        # Their low words are equal where their high words are not.
+        wide = small.flip(0).long() * 2**32 + small.roll(1)
+        byte = (small % 2 * 200).byte()
+
+        def parity(b, h, i, j):
+            return (
+                (wide[i] == wide[j])
+                ^ (wide[i] < wide[j] - 1)
+                ^ (small[i] >= wide[j])
+                ^ (small[i] != small[j])
+                ^ (small[j] <= i - 128)
+                ^ (byte[i] > small[j])
+                ^ (byte[i] > byte[j])
+            )
+
+        self.check(inputs(device, 64, 256), parity)
 
     def test_no_mask(self, device):
         self.check(inputs(device, 64, 301, kv_length=777))

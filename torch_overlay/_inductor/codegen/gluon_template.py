@@ -1,5 +1,6 @@
 """Templates in Gluon, Triton's dialect with explicit layouts, shared memory and warp roles."""
 
+import re
 from typing import Any
 
 from torch._inductor.codegen.module_template import ModuleTemplate, ModuleTemplateKernel
@@ -20,6 +21,7 @@ _STAND_INS = {
     "triton_helpers.maximum(": "gluon_helpers.maximum(",
     "triton_helpers.minimum(": "gluon_helpers.minimum(",
 }
+_COMPARISON = re.compile(r"= (tmp\d+) ([<>]=?|[=!]=) (tmp\d+)$", re.MULTILINE)
 
 
 class GluonTemplateKernel(ModuleTemplateKernel):
@@ -33,7 +35,7 @@ class GluonTemplateKernel(ModuleTemplateKernel):
         code = super().modification(*args, **kwargs)
         for call, stand_in in _STAND_INS.items():
             code = code.replace(call, stand_in)
-        return code
+        return _COMPARISON.sub(r'= gluon_helpers.compare(\1, "\2", \3)', code)
 
 
 class GluonTemplate(ModuleTemplate):

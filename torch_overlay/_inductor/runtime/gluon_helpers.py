@@ -29,6 +29,22 @@ async_load = (
 )
 tma_add = getattr(tma, "async_atomic_add", _tma_add)
 
+COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+
+
+@builtin
+def compare(a: Any, symbol: Any, b: Any, _semantic: Any = None) -> Any:
+    """LLVM would vectorize a tile's comparisons, and then pack and unpack their bits."""
+    name = COMPARISONS[symbol.value]
+    a, b = _semantic.binary_op_type_checking_impl(*map(_semantic.to_tensor, (a, b)))
+    if not a.type.is_block() or a.dtype not in (gl.int32, gl.int64):
+        return getattr(a, f"__{name}__")(b, _semantic=_semantic)
+    code = f"setp.{name}.s{a.dtype.int_bitwidth} $0, $1, $2;"
+    registers = "=b,r,r" if a.dtype == gl.int32 else "=b,l,l"
+    return gl.inline_asm_elementwise(
+        code, registers, [a, b], gl.int1, is_pure=True, pack=1, _semantic=_semantic
+    )
+
 
 # The rest stands in for calls in Inductor's pointwise code that make a tensor with no layout.
 

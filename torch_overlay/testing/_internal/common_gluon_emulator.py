@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
+import operator
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -310,8 +311,16 @@ class _Language:
         return tl.full(x.shape, value, x.dtype)
 
     def multiple_of(self, x: tl.tensor, multiple: Any) -> tl.tensor:
-        if np.any(_plain(x) % np.max(multiple).astype(x.handle.data.dtype)):
+        values = x.handle.data.ravel()
+        # The hint is about the first of each run of consecutive values.
+        starts = values[np.r_[True, np.diff(values) != 1]]
+        if np.any(starts % np.max(multiple).astype(values.dtype)):
             raise AssertionError(f"a value is no multiple of {multiple}")
+        return x
+
+    def max_contiguous(self, x: tl.tensor, count: Any) -> tl.tensor:
+        if np.any(np.diff(_plain(x).reshape(-1, int(count))) != 1):
+            raise AssertionError(f"the values are not in runs of {count}")
         return x
 
 
@@ -356,6 +365,9 @@ def emulated_gluon(
                 *tl.broadcast(pointer, value), *args
             ),
             broadcast_to=lambda *args: tl.broadcast_to(*args),
+            compare=lambda a, symbol, b: getattr(
+                operator, gluon_helpers.COMPARISONS[symbol]
+            )(a, b),
             full=lambda *args: tl.full(*args),
             reciprocal=lambda x: 1.0 / x,
             sync_threads=_nothing,

@@ -233,8 +233,8 @@ def _step(
         dp = _start_held_products(role, keys, keys.buffers.v, queries, streamed.do)  # 2
 
     h, first_query, is_partial, _unused = rings.read_record(queries)
-    m = scores.positions(first_query, cfg.step, PER_QUERY)[None, :]
-    n = scores.positions(first_key, 64, gl.SliceLayout(1, LAYOUT))[:, None]
+    m = scores.column_positions(first_query, cfg.step, LAYOUT)
+    n = scores.row_positions(first_key, LAYOUT)
     indices = scores.mod_indices(cfg, tensors, b, h, m, n)
     has_hidden = (is_partial != 0) & cfg.has_mask_mod
     products, tile = scores.finish_scores(
@@ -273,7 +273,7 @@ def _step(
             if not cfg.lean and cfg.qk_columns + cfg.v_columns > 128:
                 # Or what the score_mod made of the indices would be kept, and spill.
                 again = first_query + ptx.opaque_zero(first_query)
-                m = scores.positions(again, cfg.step, PER_QUERY)[None, :]
+                m = scores.column_positions(again, cfg.step, LAYOUT)
                 indices = scores.mod_indices(cfg, tensors, b, h, m, n)
             call.add_captured_gradients(
                 call.args, products * cfg.scale, ds, indices, p != 0.0

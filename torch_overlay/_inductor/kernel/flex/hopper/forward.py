@@ -352,8 +352,8 @@ def _attend(
         if cfg.takes_turns:
             rings.signal(turn)
 
-        m = scores.positions(queries[2], 64, PER_QUERY)[:, None]
-        n = scores.positions(first_key, cfg.step, PER_KEY)[None, :]
+        m = scores.row_positions(queries[2], LAYOUT)
+        n = scores.column_positions(first_key, cfg.step, LAYOUT)
         b = _input_batch(cfg, tensors, queries[0])
         indices = scores.mod_indices(cfg, tensors, b, queries[1], m, n)
         tile = scores.finish_scores(

@@ -89,9 +89,23 @@ def unpack_pairs(
 
 
 @gluon.jit
-def positions(first: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+def row_positions(first: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
     # Knowing the sign and the low bits, the compiler folds most of a mod's // and %.
-    return gl.multiple_of(first & 0x7FFFFFC0, 64) + gl.arange(0, COUNT, LAYOUT)
+    first = gl.multiple_of(first & 0x7FFFFFC0, 64)
+    return (first + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)))[:, None]
+
+
+@gluon.jit
+def column_positions(
+    first: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tensor:
+    """``first`` is a multiple of ``COUNT``."""
+    offsets = gl.arange(0, COUNT, gl.SliceLayout(0, LAYOUT))
+    # Only these two bits differ among threads, so a thread's columns are constants away
+    # from its first. Or else each column's offset would keep a register through the loop.
+    own = ptx.opaque(first + (offsets & 6)) & (2**31 - COUNT + 6)
+    columns = gl.multiple_of(own + (offsets & ~6), COUNT)
+    return gl.max_contiguous(columns, COUNT)[None, :]
 
 
 @gluon.jit
