@@ -139,20 +139,22 @@ def measure(row: Row, options: dict[str, Any]) -> Iterator[Figures]:
     if row.length:
         batch = packed_documents(row.length)
         run, figures = partial(train, model, batch), check_step(model, batch)
-        profile = options["profile"] and options["side"] in ("stock", "patched")
-        if profile and row.length == options["lengths"][0]:
-            split = attempt(partial(profile_step, model, batch))
-            figures["profile"] = split.get("profile") or [split["error"]]
     else:
         run = generate(model, options["prompt"])
         run()
     figures["late graphs"] = graphs() - compiled
     times: list[float] = []
-    while True:
+    for _ in range(TURNS):
         model.module.zero_grad()  # The other sides need the memory.
         yield figures
         times += milliseconds(run)
         figures["ms"] = statistics.median(times)
+    # Last, since a profiler can slow the launches that follow it.
+    profile = options["profile"] and options["side"] in ("stock", "patched")
+    if profile and [row.length] == options["lengths"][:1]:
+        split = attempt(partial(profile_step, model, batch))
+        figures["profile"] = split.get("profile") or [split["error"]]
+    yield figures
 
 
 def free_memory() -> None:
