@@ -1,0 +1,73 @@
+# Owner(s): ["module: flex attention"]
+
+import torch
+from torch._inductor.test_case import run_tests, TestCase
+from torch.nn.attention.flex_attention import AuxRequest, flex_attention
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_flex_attention import (
+    assert_near,
+    dense_attention_with_lse,
+    make_qkv,
+)
+from torch.testing._internal.common_flex_triton import kernels_of
+from torch.testing._internal.common_utils import parametrize
+
+
+FLOAT8 = torch.float8_e4m3fn
+
+
+class TestFloat8Mods(TestCase):
+    def setUp(self):
+        super().setUp()
+        if self.device_type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+            self.skipTest("needs float8")
+
+    def check(self, device, dtype, score_mod, reference=None):
+        """The logsumexp is float32, so it shows what a float8 output would hide."""
+        qkv = make_qkv(device, 1, 2, 128, 64, requires_grad=False)
+        qkv = [x.to(dtype) for x in qkv]
+        with kernels_of(device):
+            _, aux = torch.compile(flex_attention)(
+                *qkv, score_mod, return_aux=AuxRequest(lse=True)
+            )
+        _, lse = dense_attention_with_lse(*qkv, None, reference or score_mod)
+        assert_near(aux.lse, lse, "lse", torch.half)
+
+    def test_float32_scales_of_a_float8_score(self, device):
+        # Float8 would round the first to zero, and the second to 448 or NaN.
+        small = 5e-4 * (1 + torch.rand(2, 128, device=device))
+        large = torch.tensor(1000.0, device=device)
+        self.check(device, FLOAT8, lambda s, b, h, i, j: s * small[h, j] * large)
+
+    def test_numbers_and_indices_beside_a_float8_score(self, device):
+        def capped(s, b, h, i, j):
+            s = 2.1 * torch.tanh(s / 2.1) + 0.3 * (j - i)
+            return torch.where(i >= j, s, -1.1) + (0.01 * j).to(s.dtype)
+
+        self.check(device, FLOAT8, capped)
+
+    @parametrize("dtype", [torch.half, FLOAT8])
+    def test_a_float8_table(self, device, dtype):
+        table = (4 * torch.randn(2, 128, device=device)).to(FLOAT8)
+        self.check(
+            device,
+            dtype,
+            lambda s, b, h, i, j: s + table[h, j],
+            lambda s, b, h, i, j: s + table.double()[h, j],
+        )
+
+    def test_an_explicit_cast_still_rounds(self, device):
+        # In float8 this is 4.
+        bias = torch.full([128], 4.2, device=device)
+        self.check(
+            device,
+            torch.half,
+            lambda s, b, h, i, j: s + bias[j].to(FLOAT8).float(),
+            lambda s, b, h, i, j: s + 4,
+        )
+
+
+instantiate_device_type_tests(TestFloat8Mods, globals(), only_for=("cpu", "cuda"))
+
+if __name__ == "__main__":
+    run_tests()
