@@ -115,6 +115,15 @@ class TestWithoutGpu(TestCase):
         digest = hashlib.sha256(code.encode()).hexdigest()[:16]
         self.assertExpectedInline(digest, """c88661bce6f199bd""")
 
+    def test_the_checks_of_a_lookup_are_left_to_the_compiler(self):
+        table = torch.ones(31)
+        *_, kernel = self.generate(
+            64, lambda s, b, h, i, j: s + table[(j - i).clamp(-15, 15) + 15]
+        )
+        code = Path(inspect.getfile(kernel.fn.fn)).read_text()
+        # That one is the causal mask's.
+        self.assertEqual(code.count("gluon_helpers.compare("), 1)
+
     def test_unused_results_are_not_stored(self):
         q, k, v = inputs("cpu", 64, 256, requires_grad=False)
         aux = AuxRequest(lse=True)

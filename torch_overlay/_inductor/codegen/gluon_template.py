@@ -21,7 +21,31 @@ _STAND_INS = {
     "triton_helpers.maximum(": "gluon_helpers.maximum(",
     "triton_helpers.minimum(": "gluon_helpers.minimum(",
 }
-_COMPARISON = re.compile(r"= (tmp\d+) ([<>]=?|[=!]=) (tmp\d+)$", re.MULTILINE)
+_COMPARISON = re.compile(r"(tmp\d+) ([<>]=?|[=!]=) (tmp\d+)")
+_LOGIC = re.compile(r"tmp\d+( [&|^] tmp\d+| == 0)?")
+
+
+def _keep_in_predicates(code: str) -> str:
+    """Rewrites the comparisons that logic alone joins into the result.
+
+    The compiler can often drop the others, such as a lookup's checks of a clamped index.
+    It also has shortcuts for equality with a constant, as in ``x % 3 == 0``.
+    """
+    lines = code.split("\n")
+    constants = set(re.findall(r"(tmp\d+) = gluon_helpers\.full\(", code))
+    wanted: set[str] = set()
+    for number, line in reversed(list(enumerate(lines))):
+        name, _, value = line.strip().partition(" = ")
+        if name.startswith("tmp") and name not in wanted:
+            continue
+        if _LOGIC.fullmatch(value):
+            wanted.update(re.findall(r"tmp\d+", value))
+        elif match := _COMPARISON.fullmatch(value):
+            a, symbol, b = match.groups()
+            if symbol not in ("==", "!=") or constants.isdisjoint((a, b)):
+                call = f'gluon_helpers.compare({a}, "{symbol}", {b})'
+                lines[number] = line.replace(value, call)
+    return "\n".join(lines)
 
 
 class GluonTemplateKernel(ModuleTemplateKernel):
@@ -35,7 +59,7 @@ class GluonTemplateKernel(ModuleTemplateKernel):
         code = super().modification(*args, **kwargs)
         for call, stand_in in _STAND_INS.items():
             code = code.replace(call, stand_in)
-        return _COMPARISON.sub(r'= gluon_helpers.compare(\1, "\2", \3)', code)
+        return _keep_in_predicates(code)
 
 
 class GluonTemplate(ModuleTemplate):

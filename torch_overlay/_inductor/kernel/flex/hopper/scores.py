@@ -101,9 +101,9 @@ def column_positions(
 ) -> gl.tensor:
     """``first`` is a multiple of ``COUNT``."""
     offsets = gl.arange(0, COUNT, gl.SliceLayout(0, LAYOUT))
-    # Only these two bits differ among threads, so a thread's columns are constants away
-    # from its first. Or else each column's offset would keep a register through the loop.
-    own = ptx.opaque(first + (offsets & 6)) & (2**31 - COUNT + 6)
+    # Only these two bits differ among threads, so a thread's columns are constants away from
+    # its first. If they seemed fixed, each column's offset would keep a register all along.
+    own = (first & (2**31 - COUNT)) + (offsets & 6 & ~ptx.opaque_zero(first))
     columns = gl.multiple_of(own + (offsets & ~6), COUNT)
     return gl.max_contiguous(columns, COUNT)[None, :]
 
