@@ -49,12 +49,28 @@ class TestFloat8Mods(TestCase):
     @parametrize("dtype", [torch.half, FLOAT8])
     def test_a_float8_table(self, device, dtype):
         table = (4 * torch.randn(2, 128, device=device)).to(FLOAT8)
+        wide = table.double()
         self.check(
             device,
             dtype,
-            lambda s, b, h, i, j: s + table[h, j],
-            lambda s, b, h, i, j: s + table.double()[h, j],
+            lambda s, b, h, i, j: (s + table[h, j]) * table[0, i] / 9,
+            lambda s, b, h, i, j: (s + wide[h, j]) * wide[0, i] / 9,
         )
+
+    def test_comparisons_and_bits_of_a_float8_table(self, device):
+        if device != "cpu":
+            self.skipTest("Triton has no float8 constants")
+        qkv = make_qkv(device, 1, 2, 128, 16, requires_grad=False)
+        values = torch.tensor([0.3, -1.0, 1.0, 2.0]).repeat(32)
+        table = values.to(FLOAT8)
+
+        def on_float8(s, b, h, i, j):
+            return s + 2 * (table[j] == 0.3) + (table[j].view(torch.int8) < 0)
+
+        expected, _ = dense_attention_with_lse(
+            *qkv, None, lambda s, b, h, i, j: s + 2 * (j % 4 == 0) + (j % 4 == 1)
+        )
+        assert_near(torch.compile(flex_attention)(*qkv, on_float8), expected)
 
     def test_an_explicit_cast_still_rounds(self, device):
         # In float8 this is 4.

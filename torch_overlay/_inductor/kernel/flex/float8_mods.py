@@ -1,34 +1,48 @@
 """Keeps the arithmetic of a score_mod or mask_mod out of float8."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import fx
 
 
 _CONVERT = torch.ops.prims.convert_element_type.default
-_CONSTANTS = (torch.ops.aten.scalar_tensor.default, torch.ops.aten.full.default)
 
 
-def _is_float8_scalar(node: fx.Node) -> bool:
-    value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor) or value.ndim:
+def _dtype(x: Any) -> torch.dtype | None:
+    return getattr(getattr(x, "meta", {}).get("val"), "dtype", None)
+
+
+def _is_float8(node: fx.Node) -> bool:
+    dtype = _dtype(node)
+    return dtype is not None and dtype.is_floating_point and dtype.itemsize == 1
+
+
+def _promotes(node: fx.Node, narrow: set[fx.Node]) -> bool:
+    """Whether it computes with something that float8 may not hold."""
+    if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
         return False
-    return value.is_floating_point() and value.dtype.itemsize == 1
+    if any(x not in narrow and _dtype(x) != torch.bool for x in node.all_input_nodes):
+        return node.target is not _CONVERT
+    # A comparison rounds its number in eager too.
+    has_number = any(isinstance(x, (int, float)) for x in node.args)
+    return has_number and _dtype(node) != torch.bool
 
 
 def widen_float8(module: fx.GraphModule) -> fx.GraphModule:
     """Or else type promotion would round whatever meets a float8 value to float8."""
-    if not any(map(_is_float8_scalar, module.graph.nodes)):
+    if not any(map(_is_float8, module.graph.nodes)):
         return module
     module = copy.deepcopy(module)
     graph = module.graph
-    for node in list(filter(_is_float8_scalar, graph.nodes)):
-        if node.target in _CONSTANTS:
-            node.update_kwarg("dtype", torch.float32)
-            continue
-        for user in [user for user in node.users if user.op != "output"]:
-            with graph.inserting_before(user):
-                wide = graph.call_function(_CONVERT, (node, torch.float32))
-            user.replace_input_with(node, wide)
+    narrow: set[fx.Node] = set()
+    for node in list(graph.nodes):
+        if _promotes(node, narrow):
+            for source in filter(narrow.__contains__, node.all_input_nodes):
+                with graph.inserting_before(node):
+                    wide = graph.call_function(_CONVERT, (source, torch.float32))
+                node.replace_input_with(source, wide)
+        elif _is_float8(node):
+            narrow.add(node)
     return module
