@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from torch._inductor.codegen.module_template import ModuleTemplate, ModuleTemplateKernel
+from torch.utils._ordered_set import OrderedSet
 
 
 _IMPORTS = """
@@ -32,8 +33,8 @@ def _keep_in_predicates(code: str) -> str:
     It also has shortcuts for equality with a constant, as in ``x % 3 == 0``.
     """
     lines = code.split("\n")
-    constants = set(re.findall(r"(tmp\d+) = gluon_helpers\.full\(", code))
-    wanted: set[str] = set()
+    constants = OrderedSet(re.findall(r"(tmp\d+) = gluon_helpers\.full\(", code))
+    wanted = OrderedSet[str]()
     for number, line in reversed(list(enumerate(lines))):
         name, _, value = line.strip().partition(" = ")
         if name.startswith("tmp") and name not in wanted:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._ordered_set import OrderedSet
 
 
 _CONVERT = torch.ops.prims.convert_element_type.default
@@ -19,7 +20,7 @@ def _is_float8(node: fx.Node) -> bool:
     return dtype is not None and dtype.is_floating_point and dtype.itemsize == 1
 
 
-def _promotes(node: fx.Node, narrow: set[fx.Node]) -> bool:
+def _promotes(node: fx.Node, narrow: OrderedSet[fx.Node]) -> bool:
     """Whether it computes with something that float8 may not hold."""
     if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
         return False
@@ -36,7 +37,7 @@ def widen_float8(module: fx.GraphModule) -> fx.GraphModule:
         return module
     module = copy.deepcopy(module)
     graph = module.graph
-    narrow: set[fx.Node] = set()
+    narrow = OrderedSet[fx.Node]()
     for node in list(graph.nodes):
         if _promotes(node, narrow):
             for source in filter(narrow.__contains__, node.all_input_nodes):
