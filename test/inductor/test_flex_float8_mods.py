@@ -36,8 +36,8 @@ class TestFloat8Mods(TestCase):
     def test_float32_scales_of_a_float8_score(self, device):
         # Float8 would round the first to zero, and the second to 448 or NaN.
         small = 5e-4 * (1 + torch.rand(2, 128, device=device))
-        large = torch.tensor(1000.0, device=device)
-        self.check(device, FLOAT8, lambda s, b, h, i, j: s * small[h, j] * large)
+        large = torch.full([2], 1000.0, device=device)
+        self.check(device, FLOAT8, lambda s, b, h, i, j: s * small[h, j] * large[h])
 
     def test_numbers_and_indices_beside_a_float8_score(self, device):
         def capped(s, b, h, i, j):
