@@ -70,9 +70,9 @@ def attend(q, k, v, score_mod=None, mask=None):
 
 @instantiate_parametrized_tests
 class TestWithoutGpu(TestCase):
-    def generate(self, head_dim, score_mod=None, length=256):
+    def generate(self, head_dim, score_mod=None, length=256, mask_mod=causal):
         qkv = inputs("cpu", head_dim, length)
-        mask = create_block_mask(causal, None, None, length, length, "cpu")
+        mask = create_block_mask(mask_mod, None, None, length, length, "cpu")
         with hopper_kernels() as kernels:
             out = torch.compile(flex_attention)(*qkv, score_mod, mask)
             out.backward(torch.ones_like(out))
@@ -115,13 +115,15 @@ class TestWithoutGpu(TestCase):
         digest = hashlib.sha256(code.encode()).hexdigest()[:16]
         self.assertExpectedInline(digest, """c88661bce6f199bd""")
 
-    def test_the_checks_of_a_lookup_are_left_to_the_compiler(self):
+    def test_lookups_and_remainders_are_left_to_the_compiler(self):
         table = torch.ones(31)
         *_, kernel = self.generate(
-            64, lambda s, b, h, i, j: s + table[(j - i).clamp(-15, 15) + 15]
+            64,
+            lambda s, b, h, i, j: s + table[(j - i).clamp(-15, 15) + 15],
+            mask_mod=lambda b, h, i, j: (i >= j) & ((i - j) % 3 == 0),
         )
         code = Path(inspect.getfile(kernel.fn.fn)).read_text()
-        # That one is the causal mask's.
+        # That one is i >= j.
         self.assertEqual(code.count("gluon_helpers.compare("), 1)
 
     def test_unused_results_are_not_stored(self):

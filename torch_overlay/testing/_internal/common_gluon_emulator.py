@@ -311,16 +311,16 @@ class _Language:
         return tl.full(x.shape, value, x.dtype)
 
     def multiple_of(self, x: tl.tensor, multiple: Any) -> tl.tensor:
-        values = x.handle.data.ravel()
-        # The hint is about the first of each run of consecutive values.
-        starts = values[np.r_[True, np.diff(values) != 1]]
-        if np.any(starts % np.max(multiple).astype(values.dtype)):
+        # After max_contiguous, the hint is about the first value of each run.
+        starts = x.handle.data.ravel()[:: x.handle.attr.get("run", 1)]
+        if np.any(starts % np.max(multiple).astype(starts.dtype)):
             raise AssertionError(f"a value is no multiple of {multiple}")
         return x
 
     def max_contiguous(self, x: tl.tensor, count: Any) -> tl.tensor:
         if np.any(np.diff(_plain(x).reshape(-1, int(count))) != 1):
             raise AssertionError(f"the values are not in runs of {count}")
+        x.handle.set_attr("run", int(count))
         return x
 
 

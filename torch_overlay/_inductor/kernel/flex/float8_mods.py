@@ -1,7 +1,6 @@
 """Keeps the arithmetic of a score_mod or mask_mod out of float8."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import fx
@@ -11,8 +10,8 @@ from torch.utils._ordered_set import OrderedSet
 _CONVERT = torch.ops.prims.convert_element_type.default
 
 
-def _dtype(x: Any) -> torch.dtype | None:
-    return getattr(getattr(x, "meta", {}).get("val"), "dtype", None)
+def _dtype(node: fx.Node) -> torch.dtype | None:
+    return getattr(node.meta.get("val"), "dtype", None)
 
 
 def _is_float8(node: fx.Node) -> bool:

@@ -104,8 +104,8 @@ def column_positions(
     # Only these two bits differ among threads, so a thread's columns are constants away from
     # its first. If they seemed fixed, each column's offset would keep a register all along.
     own = (first & (2**31 - COUNT)) + (offsets & 6 & ~ptx.opaque_zero(first))
-    columns = gl.multiple_of(own + (offsets & ~6), COUNT)
-    return gl.max_contiguous(columns, COUNT)[None, :]
+    columns = gl.max_contiguous(own + (offsets & ~6), COUNT)
+    return gl.multiple_of(columns, COUNT)[None, :]
 
 
 @gluon.jit
