@@ -1,6 +1,7 @@
 # Owner(s): ["module: flex attention"]
 
 import torch
+import torch.nn.functional as F
 from torch._inductor.test_case import run_tests, TestCase
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
@@ -56,6 +57,67 @@ class TestFloat8Mods(TestCase):
             lambda s, b, h, i, j: (s + table[h, j]) * table[0, i] / 9,
             lambda s, b, h, i, j: (s + wide[h, j]) * wide[0, i] / 9,
         )
+
+    @parametrize("inference", [False, True])
+    def test_composite_operations_on_a_float8_table(self, device, inference):
+        table = (2 * torch.randn(2, 128, device=device)).to(FLOAT8)
+
+        def reading(t):
+            def score_mod(s, b, h, i, j):
+                s = torch.addcmul(s.clip(min=t[h, j]), s, t[h, i], value=0.1)
+                s = (
+                    s
+                    + t[h, i] * t[0, j]
+                    - torch.where(i > j, t[1, j], t[0, i]).square()
+                )
+                s += t[h, j] > t[h, i]
+                return torch.where(i >= j, s + t[h, j], -torch.inf)
+
+            return score_mod
+
+        with torch.inference_mode(inference):
+            self.check(device, torch.half, reading(table), reading(table.double()))
+
+    @parametrize("narrow", ["query", "table"])
+    def test_the_gradient_of_a_learned_bias(self, device, narrow):
+        dtypes = {"query": torch.half, "table": torch.float, narrow: FLOAT8}
+        qkv = make_qkv(device, 1, 2, 128, 64, requires_grad=False)
+        qkv = [x.to(dtypes["query"]) for x in qkv]
+        table = (1 + torch.rand(128, device=device)).to(dtypes["table"])
+        # In float8 its sigmoid is 1, whose derivative is 0.
+        bias = (4 + torch.rand(2, 128, device=device)).requires_grad_()
+
+        def gate(w, t):
+            return lambda s, b, h, i, j: (
+                s + torch.sigmoid(w[h, j] * t[i]) + F.softplus(-w[h, j])
+            )
+
+        with kernels_of(device):
+            _, aux = torch.compile(flex_attention)(
+                *qkv, gate(bias, table), return_aux=AuxRequest(lse=True)
+            )
+            (got,) = torch.autograd.grad(1000 * aux.lse.sum(), bias)
+        wide = bias.double()
+        _, lse = dense_attention_with_lse(*qkv, None, gate(wide, table.double()))
+        (expected,) = torch.autograd.grad(1000 * lse.sum(), wide)
+        assert_near(got, expected, "bias", torch.half)
+
+    def test_an_exported_program_compiles(self, device):
+        qkv = make_qkv(device, 1, 2, 128, 16, requires_grad=False)
+        table = torch.randn(128, device=device).to(FLOAT8)
+
+        class Attention(torch.nn.Module):
+            def forward(self, q, k, v, t):
+                return flex_attention(
+                    q, k, v, lambda s, b, h, i, j: s + (2 * t[j]).float()
+                )
+
+        module = torch.export.export(Attention(), (*qkv, table)).module()
+        expected, _ = dense_attention_with_lse(
+            *qkv, None, lambda s, b, h, i, j: s + 2 * table.double()[j]
+        )
+        compiled = torch._inductor.compile(module, [*qkv, table])
+        assert_near(compiled(*qkv, table), expected)
 
     def test_comparisons_and_bits_of_a_float8_table(self, device):
         if device != "cpu":
