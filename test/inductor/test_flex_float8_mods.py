@@ -71,6 +71,7 @@ class TestFloat8Mods(TestCase):
                     - torch.where(i > j, t[1, j], t[0, i]).square()
                 )
                 s += t[h, j] > t[h, i]
+                s = s + F.logsigmoid(t[0, j]) + (0.5 * i + 1) // (t[1, j].abs() + 8)
                 return torch.where(i >= j, s + t[h, j], -torch.inf)
 
             return score_mod
@@ -102,6 +103,11 @@ class TestFloat8Mods(TestCase):
         (expected,) = torch.autograd.grad(1000 * lse.sum(), wide)
         assert_near(got, expected, "bias", torch.half)
 
+    def test_scales_that_are_exponents_are_refused(self, device):
+        table = torch.ones(128, device=device).to(torch.float8_e8m0fnu)
+        with self.assertRaisesRegex(Exception, r"Call \.float\(\) on the tensor"):
+            self.check(device, torch.half, lambda s, b, h, i, j: s * table[j].float())
+
     def test_an_exported_program_compiles(self, device):
         qkv = make_qkv(device, 1, 2, 128, 16, requires_grad=False)
         table = torch.randn(128, device=device).to(FLOAT8)
@@ -127,7 +133,8 @@ class TestFloat8Mods(TestCase):
         table = values.to(FLOAT8)
 
         def on_float8(s, b, h, i, j):
-            return s + 2 * (table[j] == 0.3) + (table[j].view(torch.int8) < 0)
+            sign = table[j].masked_fill(j < 0, 0).view(torch.int8) < 0
+            return s + (table[j] == 0.3) + ((-table[j]).abs() == 0.3) + sign
 
         expected, _ = dense_attention_with_lse(
             *qkv, None, lambda s, b, h, i, j: s + 2 * (j % 4 == 0) + (j % 4 == 1)

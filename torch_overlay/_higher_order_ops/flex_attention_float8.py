@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
+from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, ProxyTorchDispatchMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,6 +17,16 @@ _KEEP_FLOAT8 = (
     aten.clone.default,
     # These round their number to float8, so that `x == 0.3` can hold.
     *(op.Scalar for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)),
+)
+_POINTWISE_WITHOUT_TAG = (
+    aten._prelu_kernel,
+    aten.floor_divide,
+    aten.hardswish,
+    aten.leaky_relu,
+    aten.log_sigmoid_forward,
+    aten.mse_loss,
+    aten.rsub,
+    aten.smooth_l1_loss,
 )
 
 
@@ -31,8 +42,28 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if _is_float8(dtype) else dtype
 
 
+def _computes(func: OpOverload, args: Sequence[Any]) -> bool:
+    if func is aten.where.self:
+        return args[1].dtype != args[2].dtype
+    if torch.Tag.pointwise in func.tags:
+        return func not in _KEEP_FLOAT8
+    return func.overloadpacket in _POINTWISE_WITHOUT_TAG
+
+
+def _stays_float8(func: OpOverload, args: Sequence[Any]) -> bool:
+    """Its result loses nothing in float8, whose bits a mod may go on to read."""
+    if func is aten.masked_fill.Scalar:
+        return isinstance(args[2], (int, float)) and args[2] == 0
+    return func in (aten.abs.default, aten.neg.default)
+
+
 class _WidenFloat8(TorchDispatchMode):
     supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else Dynamo would skip the branches of a ``torch.cond``."""
+        return True
 
     def __torch_dispatch__(
         self,
@@ -53,12 +84,12 @@ class _WidenFloat8(TorchDispatchMode):
         if torch._C._dispatch_has_kernel(func.name()) and func._can_decompose():
             with self:
                 return func.decompose(*args, **kwargs)
-        only_selects = func is aten.where.self and args[1].dtype == args[2].dtype
-        if torch.Tag.pointwise not in func.tags or func in _KEEP_FLOAT8 or only_selects:
+        if not _computes(func, args):
             return func(*args, **kwargs)
         written = args[:1] if func._schema.is_mutable else ()
         read = (x.float() if _holds_float8(x) else x for x in args[len(written) :])
-        return func(*written, *read, **kwargs)
+        out = func(*written, *read, **kwargs)
+        return out.to(args[0].dtype) if _stays_float8(func, args) else out
 
 
 @contextmanager
@@ -71,3 +102,15 @@ def widen_float8(tracing: ProxyTorchDispatchMode | None = None) -> Iterator[None
     tracing = tracing or get_proxy_mode()
     with _WidenFloat8() if tracing and not tracing.pre_dispatch else nullcontext():
         yield
+
+
+def refuse_e8m0_casts(graph: torch.fx.Graph) -> None:
+    """Triton lacks the type, and would convert its bits as an integer."""
+    cast = torch.ops.prims.convert_element_type.default
+    for node in graph.find_nodes(op="call_function", target=cast):
+        source = node.all_input_nodes[0].meta.get("val")
+        if torch.float8_e8m0fnu in (getattr(source, "dtype", None), node.args[1]):
+            raise NotImplementedError(
+                "Compiled flex_attention cannot convert float8_e8m0fnu in a score_mod "
+                "or mask_mod. Call .float() on the tensor outside of the mod."
+            )
