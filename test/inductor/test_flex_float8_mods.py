@@ -89,9 +89,11 @@ class TestFloat8Mods(TestCase):
         bias = (4 + torch.rand(2, 128, device=device)).requires_grad_()
 
         def gate(w, t):
-            return lambda s, b, h, i, j: (
-                s + torch.sigmoid(w[h, j] * t[i]) + F.softplus(-w[h, j])
-            )
+            def score_mod(s, b, h, i, j):
+                x = w[h, j]
+                return s + torch.sigmoid(x * t[i]) + F.softplus(-x)
+
+            return score_mod
 
         with kernels_of(device):
             _, aux = torch.compile(flex_attention)(
